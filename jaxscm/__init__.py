@@ -1,0 +1,22 @@
+"""Differentiable learning curves of two-layer networks under on-line SGD, for any activation.
+
+Public are the names below and those that `jaxscm.activations` and `jaxscm.plot` export.
+"""
+
+from jaxscm import activations
+from jaxscm._errors import AccuracyWarning, SeedWarning, SolveError
+from jaxscm._version import __version__
+from jaxscm.activations import Activation
+from jaxscm.averages.functions import hermite_coefficients, i2, i3, i4
+from jaxscm.dynamics.curve import Curve, Status
+from jaxscm.dynamics.pointwise import generalization_error, rates
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.solve import solve
+from jaxscm.dynamics.starts import (
+    graded_teacher,
+    isotropic_teacher,
+    overlaps,
+    random_start,
+    saad_solla_start,
+)
+from jaxscm.dynamics.state import State

@@ -1,0 +1,43 @@
+"""Activation functions. Each built-in one is also known by its name, such as `"relu"`."""
+
+from jaxscm.activations.custom import Activation
+from jaxscm.activations.named import (
+    HermiteSeries,
+    elu,
+    erf,
+    gelu,
+    hard_tanh,
+    leaky_relu,
+    linear,
+    mish,
+    relu,
+    sigmoid,
+    sign,
+    silu,
+    sin,
+    softplus,
+    square,
+    swish,
+    tanh,
+)
+
+__all__ = [
+    "Activation",
+    "HermiteSeries",
+    "elu",
+    "erf",
+    "gelu",
+    "hard_tanh",
+    "leaky_relu",
+    "linear",
+    "mish",
+    "relu",
+    "sigmoid",
+    "sign",
+    "silu",
+    "sin",
+    "softplus",
+    "square",
+    "swish",
+    "tanh",
+]

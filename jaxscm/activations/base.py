@@ -1,0 +1,44 @@
+"""What every activation offers."""
+
+import abc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxscm._precision import dtype, epsilon
+
+
+class AbstractActivation(eqx.Module):
+    """An activation g. Call it on any array; its parameters are traced leaves.
+
+    `name` labels it, and `kinks` lists the points where g or a derivative of g jumps.
+    """
+
+    @abc.abstractmethod
+    def _apply(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]: ...
+
+    def __call__(self, x: ArrayLike) -> Float[Array, "..."]:
+        return self._apply(jnp.asarray(x, dtype()))
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def kinks(self) -> Float[Array | np.ndarray, " kinks"]:
+        return np.zeros(0)
+
+    def _value_and_slope(
+        self, x: Float[Array, "*shape"]
+    ) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
+        return jax.jvp(self._apply, (x,), (jnp.ones_like(x),))
+
+    def _jumps(self) -> Float[Array | np.ndarray, " kinks"]:
+        """How far g itself steps up at each kink, which puts a delta function into g′."""
+        kinks = jnp.asarray(self.kinks, dtype())
+        gap = 4 * epsilon() * (1 + jnp.abs(kinks))
+        step = self._apply(kinks + gap) - self._apply(kinks - gap)
+        return jnp.where(jnp.abs(step) > epsilon() ** 0.5, step, 0)

@@ -1,0 +1,98 @@
+"""Splitting a user's function into a program and the numbers it closes over.
+
+The numbers become array leaves, so they get gradients and can change without recompiling. The
+program is compared by what it computes, so a stale compilation is never reused.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jaxtyping import Array, Float
+
+from jaxscm._precision import dtype
+
+
+class Program:
+    """A scalar function of (numbers, x), equal to any other that computes the same way."""
+
+    def __init__(self, jaxpr: Any, numbers: Sequence[Array]) -> None:
+        self._run = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))
+        # The slope is traced too, since a custom derivative rule does not show in the value's jaxpr.
+        with_slope = jax.make_jaxpr(jax.value_and_grad(self.__call__, argnums=1))(numbers, _point())
+        self.digest = hashlib.sha256("\n".join(_describe(with_slope)).encode()).hexdigest()
+
+    def __call__(self, numbers: Sequence[Array], x: Float[Array, ""]) -> Float[Array, ""]:
+        return self._run(*numbers, x)[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+def lift(function: Callable[[Array], Any]) -> tuple[Program, tuple[Array, ...]]:
+    """Trace `function` as it is now."""
+
+    def scalar(x: Array) -> Array:  # A new object each time, so JAX cannot answer from its cache.
+        y = jnp.asarray(function(x))
+        if y.shape != () or jnp.iscomplexobj(y):
+            raise TypeError(f"it returns {y.dtype} of shape {y.shape}, not one real number")
+        return y.astype(dtype())
+
+    traced = jax.make_jaxpr(scalar)(_point())
+    jaxpr = traced.jaxpr
+    inputs, numbers = list(jaxpr.constvars), list(traced.consts)
+
+    def as_input(atom: Any) -> Any:
+        if not (isinstance(atom, core.Literal) and jnp.issubdtype(atom.aval.dtype, jnp.floating)):
+            return atom
+        inputs.append(core.Var(atom.aval))
+        numbers.append(np.array(atom.val, atom.aval.dtype))
+        return inputs[-1]
+
+    equations = [eqn.replace(invars=[as_input(atom) for atom in eqn.invars]) for eqn in jaxpr.eqns]
+    arguments = [*inputs, *jaxpr.invars]
+    lifted = core.Jaxpr(
+        (),
+        arguments,
+        jaxpr.outvars,
+        equations,
+        jaxpr.effects,
+        jaxpr.debug_info._replace(arg_names=None),
+    )
+    with jax.ensure_compile_time_eval():
+        leaves = tuple(x if isinstance(x, jax.Array) else jnp.array(x) for x in numbers)
+    return Program(lifted, leaves), leaves
+
+
+def _point() -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((), dtype())
+
+
+def _describe(traced: Any) -> Iterator[str]:
+    """The program's text, and then the constants, which the text rounds or leaves out."""
+    yield re.sub(r" at 0x[0-9a-f]+", "", str(traced))
+    for constant in _constants(traced):
+        is_key = jax.dtypes.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key)
+        yield np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes().hex()
+
+
+def _constants(node: Any) -> Iterator[Any]:
+    if isinstance(node, tuple | list):
+        for item in node:
+            yield from _constants(item)
+    elif isinstance(node, core.Literal):
+        yield node.val
+    elif isinstance(node, core.ClosedJaxpr | core.Jaxpr):
+        yield from getattr(node, "consts", ())
+        jaxpr = getattr(node, "jaxpr", node)
+        for eqn in jaxpr.eqns:
+            yield from _constants([*eqn.invars, *eqn.params.values()])
+        yield from _constants(list(jaxpr.outvars))

@@ -1,0 +1,1 @@
+"""Gaussian averages of activations. Internal: the public names are exported by `jaxscm`."""

@@ -1,0 +1,93 @@
+"""Exact averages. Here a and b are the two variances and c is the covariance."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxscm._precision import epsilon
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.activations.named import TwoSlopes, erf, gelu
+from jaxscm.averages.pair import Moments, Scalar
+
+Formula = Callable[[Any, Any, Scalar, Scalar, Scalar], Moments]
+
+
+def _erf(f: erf, g: erf, a: Scalar, b: Scalar, c: Scalar) -> Moments:
+    """I2 = (2/π) arcsin(c / √((1+a)(1+b))), from Saad and Solla (1995)."""
+    product = (1 + a) * (1 + b)
+    slopes = 2 / math.pi * jax.lax.rsqrt(product - c * c)
+    values = 2 / math.pi * jnp.arcsin(c * jax.lax.rsqrt(product))
+    return Moments(values, slopes, -slopes * c / (1 + a))
+
+
+def _gelu(f: gelu, g: gelu, a: Scalar, b: Scalar, c: Scalar) -> Moments:
+    """I2 = c/4 + [c arctan(c/√Λ) + (c² + abΛ) / ((1+a)(1+b) √Λ)] / 2π, with Λ = (1+a)(1+b) − c².
+
+    By Price's theorem, ⟨f′ g′⟩ = ∂I2/∂c and ⟨f″ g⟩ = 2 ∂I2/∂a.
+    """
+
+    def i2(a: Scalar, c: Scalar) -> Scalar:
+        product = (1 + a) * (1 + b)
+        root = jnp.sqrt(product - c * c)
+        bracket = c * jnp.arctan(c / root) + (c * c / root + a * b * root) / product
+        return c / 4 + bracket / (2 * math.pi)
+
+    values, (by_a, by_c) = jax.value_and_grad(i2, argnums=(0, 1))(a, c)
+    return Moments(values, by_c, 2 * by_a)
+
+
+def _two_slopes(f: TwoSlopes, g: TwoSlopes, a: Scalar, b: Scalar, c: Scalar) -> Moments:
+    """Each function is p x + q |x|, and ⟨|x| |y|⟩ = (2/π) (√(ab − c²) + c arcsin ρ)."""
+    odd = (1 + f._left_slope()) * (1 + g._left_slope()) / 4
+    even = (1 - f._left_slope()) * (1 - g._left_slope()) / (2 * math.pi)
+    a, b = jnp.maximum(a, epsilon() ** 2), jnp.maximum(b, epsilon() ** 2)
+    # At ρ = ±1 the derivatives of the root and of the angle are infinite, but they cancel in I2
+    # and I3. Masking both together therefore leaves the right gradient.
+    gap = a * b - c * c
+    apart = gap > 4 * epsilon() * a * b
+    root = jnp.sqrt(jnp.where(apart, gap, 1))
+    angle = jnp.where(apart, jnp.arctan(c / root), jnp.sign(c) * math.pi / 2)
+    root = jnp.where(apart, root, 0)
+    return Moments(odd * c + even * (root + c * angle), odd + even * angle, even * root / a)
+
+
+_FORMULAS: dict[type, Formula] = {erf: _erf, gelu: _gelu, TwoSlopes: _two_slopes}
+
+
+@dataclass(frozen=True)
+class ClosedForm:
+    moments: Formula
+
+    def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Array:
+        return variance
+
+    def size(self, f: AbstractActivation, g: AbstractActivation) -> int:
+        return 1
+
+
+def closed_form(f: AbstractActivation, g: AbstractActivation) -> ClosedForm | None:
+    for family, formula in _FORMULAS.items():
+        if isinstance(f, family) and isinstance(g, family):
+            return ClosedForm(formula)
+    return None
+
+
+def erf_i4(C: Float[Array, "L L"], i: Any, k: Any) -> Float[Array, "L L"]:
+    """I4 = ⟨g′(z_i) g′(z_k) g(z_a) g(z_b)⟩ of erf, for all a and b.
+
+    g′ is a Gaussian, so each factor g′(z) only reweights the fields: it takes C to
+    C − C_{·z} C_{z·} / (1 + C_zz), with a factor √(2/π) / √(1 + C_zz). What is left is erf's I2.
+    """
+    factor = 2 / math.pi
+    for field in (i, k):
+        row = C[field]
+        widened = 1 + row[field]
+        C = C - jnp.outer(row, row / widened)
+        factor = factor * jax.lax.rsqrt(widened)
+    scale = jax.lax.rsqrt(1 + jnp.diagonal(C))
+    return factor * 2 / math.pi * jnp.arcsin(C * jnp.outer(scale, scale))

@@ -1,0 +1,99 @@
+"""All the averages of a student and a teacher network at once."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm._batching import bounded_vmap
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.averages.methods import Scheme, i4_method
+from jaxscm.averages.pair import Moments, PairMethod, i3_of_pair
+
+
+class NetworkAverages(eqx.Module):
+    """Averages over the K student and M teacher fields, whose covariance C is L × L, L = K + M.
+
+    What depends on the teacher alone is computed here, once for a whole curve.
+    """
+
+    student: AbstractActivation
+    teacher: AbstractActivation
+    scheme: Scheme = eqx.field(static=True)
+    teacher_units: Any
+    teacher_i2: Float[Array, "M M"]
+
+    def __init__(
+        self,
+        student: AbstractActivation,
+        teacher: AbstractActivation,
+        T: Float[Array, "M M"],
+        scheme: Scheme,
+    ) -> None:
+        self.student, self.teacher, self.scheme = student, teacher, scheme
+        cross, own = scheme.method(student, teacher), scheme.method(teacher, teacher)
+        self.teacher_units = cross.prepare(teacher, _diagonal(T))
+        units = self.teacher_units if own == cross else own.prepare(teacher, _diagonal(T))
+        self.teacher_i2 = _all_pairs(own, teacher, teacher, units, units, T).values
+
+    def pairs(self, Q: Float[Array, "K K"], R: Float[Array, "K M"]) -> Moments:
+        """The moments of each student unit with every unit, K × L."""
+        f, g = self.student, self.teacher
+        own, cross = self.scheme.method(f, f), self.scheme.method(f, g)
+        units = own.prepare(f, _diagonal(Q))
+        with_students = _all_pairs(own, f, f, units, units, Q)
+        units = units if own == cross else cross.prepare(f, _diagonal(Q))
+        with_teachers = _all_pairs(cross, f, g, units, self.teacher_units, R)
+        return jax.tree.map(lambda *both: jnp.hstack(both), with_students, with_teachers)
+
+    def i2(self, pairs: Moments) -> Float[Array, "L L"]:
+        K = len(pairs.values)
+        return jnp.vstack([pairs.values, jnp.hstack([pairs.values[:, K:].T, self.teacher_i2])])
+
+    def i3(self, pairs: Moments, C: Float[Array, "L L"]) -> Float[Array, "K L L"]:
+        """I3[i, b, a] = ⟨g′(z_i) z_b g(z_a)⟩. The moments have no b axis, so none is repeated."""
+        over_a = jax.vmap(i3_of_pair, in_axes=(0, None, 0))
+        over_b = jax.vmap(over_a, in_axes=(None, 0, 0))
+        over_i = jax.vmap(over_b, in_axes=(0, 0, None))
+        return over_i(pairs, C[: len(pairs.values)], C)
+
+    def summed_i4(self, C: Float[Array, "L L"], weights: Float[Array, " L"]) -> Float[Array, "K K"]:
+        """Σ_ab weights_a weights_b I4[i, k, a, b], computed for i ≤ k only."""
+        i4 = i4_method(self.student, self.teacher)
+        assert i4 is not None
+        K = len(C) - len(self.teacher_i2)
+        rows, columns = np.triu_indices(K)
+        place = np.empty((K, K), int)
+        place[rows, columns] = place[columns, rows] = np.arange(len(rows))
+        both = jnp.outer(weights, weights)
+        return bounded_vmap(lambda i, k: jnp.sum(both * i4(C, i, k)), C.size)(rows, columns)[place]
+
+    def size(self, K: int) -> int:
+        """Roughly how many numbers `pairs` holds in memory."""
+        f = self.student
+        largest = max(self.scheme.method(f, g).size(f, g) for g in (f, self.teacher))
+        return K * (K + len(self.teacher_i2)) * largest
+
+
+def _diagonal(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
+    """A strided slice, which XLA fuses where `jnp.diagonal` would gather or reduce."""
+    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+
+
+def _all_pairs(
+    method: PairMethod,
+    f: AbstractActivation,
+    g: AbstractActivation,
+    f_units: Any,
+    g_units: Any,
+    covariance: Float[Array, "rows columns"],
+) -> Moments:
+    size = method.size(f, g)
+
+    def row(x: Any, covariances: Float[Array, " columns"]) -> Moments:
+        return bounded_vmap(lambda y, c: method.moments(f, g, x, y, c), size)(g_units, covariances)
+
+    return bounded_vmap(row, size * covariance.shape[1])(f_units, covariance)

@@ -1,0 +1,55 @@
+"""The three averages over a pair of fields, from which I2 and every I3 follow."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxscm._precision import epsilon
+from jaxscm.activations.base import AbstractActivation
+
+Scalar = Float[Array, ""]
+
+
+class Moments(NamedTuple):
+    """For activations f and g of two correlated Gaussian fields x and y."""
+
+    values: Float[Array, "*pairs"]  # ⟨f(x) g(y)⟩, which is I2
+    slopes: Float[Array, "*pairs"]  # ⟨f′(x) g′(y)⟩
+    curvature: Float[Array, "*pairs"]  # ⟨f″(x) g(y)⟩
+
+
+class PairMethod(Protocol):
+    """A way to compute `Moments`. Work that needs only one field is done once, in `prepare`."""
+
+    def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Any:
+        """A pytree with one entry per unit."""
+
+    def moments(self, f: Any, g: Any, x: Any, y: Any, covariance: Scalar) -> Moments:
+        """The averages of one pair, from the two units' entries."""
+
+    def size(self, f: AbstractActivation, g: AbstractActivation) -> int:
+        """Roughly how many numbers one pair holds in memory."""
+
+
+def i3_of_pair(pair: Moments, C12: Scalar, C23: Scalar) -> Scalar:
+    """I3 = ⟨f′(z1) z2 g(z3)⟩ = C12 ⟨f″ g⟩ + C23 ⟨f′ g′⟩, by Stein's lemma.
+
+    `pair` belongs to z1 and z3, so the middle field costs two products and no new average.
+    """
+    return C12 * pair.curvature + C23 * pair.slopes
+
+
+def standard_deviation(g: AbstractActivation, variance: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """√variance, kept above zero so that a unit with Q_ii = 0 is the limit of small ones."""
+    if len(g.kinks):
+        return jnp.sqrt(jnp.maximum(variance, epsilon() ** 2))
+    # Smooth averages depend on σ², not σ, so a larger floor is free and keeps their gradient.
+    return jnp.sqrt(jnp.where(variance >= 0, variance, 0) + epsilon() ** 1.25)
+
+
+def clip_rounding(x: Array, lowest: float, highest: float) -> Array:
+    """Clip a value that only numerical error puts out of range, and keep its derivative."""
+    fixed = jax.lax.stop_gradient(x)
+    return jnp.clip(fixed, lowest, highest) + (x - fixed)

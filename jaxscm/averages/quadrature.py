@@ -1,0 +1,75 @@
+"""Two-dimensional quadrature for two kinked activations, where the series converges like N^(-1/2).
+
+The fields are x = σ_x (c u + s v) and y = ±σ_y (c u − s v), with u and v independent and
+c², s² = (1 ± |ρ|)/2. Kinks are then lines of slope s/c ≤ 1 in the (v, u) plane. Splitting u at
+those lines, and v where they cross, leaves smooth pieces for every ρ, also as ρ → ±1.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxscm._precision import epsilon
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.averages.grids import normal_density, split_rule
+from jaxscm.averages.pair import Moments, Scalar, clip_rounding, standard_deviation
+
+
+@dataclass(frozen=True)
+class SplitQuadrature:
+    resolution: int
+
+    @property
+    def _nodes(self) -> int:
+        return max(8, math.ceil(2.1 * math.sqrt(self.resolution)))
+
+    def _rule(self, breaks: Float[Array, "*batch breaks"]) -> tuple[Array, Array]:
+        z, weights = split_rule(_sorted(breaks), self._nodes, 6.5 * (self._nodes / 24) ** 0.3)
+        return z, weights / weights.sum(axis=-1, keepdims=True)
+
+    def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Array:
+        return standard_deviation(g, variance)
+
+    def moments(
+        self, f: AbstractActivation, g: AbstractActivation, x: Scalar, y: Scalar, covariance: Scalar
+    ) -> Moments:
+        # Shrinking every ρ alike keeps s differentiable, and the learned state a fixed point.
+        rho = clip_rounding(covariance / (x * y), -1, 1) * (1 - epsilon() ** (2 / 3))
+        side = jnp.where(rho < 0, -1.0, 1.0)
+        c, s = jnp.sqrt((1 + side * rho) / 2), jnp.sqrt((1 - side * rho) / 2)
+        f_kinks, g_kinks = f.kinks / x, side * g.kinks / y
+
+        v, v_weights = self._rule((f_kinks[:, None] - g_kinks).ravel() / (2 * s))
+        shift = s * v[:, None]
+        u, u_weights = self._rule(jnp.concatenate([f_kinks - shift, g_kinks + shift], axis=1) / c)
+        z = c * u + shift
+        f_value, f_slope = f._value_and_slope(x * z)
+        g_value, g_slope = g._value_and_slope(side * y * (c * u - shift))
+
+        def mean(samples: Array) -> Scalar:
+            return jnp.sum(v_weights * jnp.sum(u_weights * samples, axis=1))
+
+        slopes = mean(f_slope * g_slope) + self._slopes_at_jumps(f, g, x, y, rho)
+        # Stein's lemma gives ⟨f″ g⟩ without the delta functions in f″.
+        curvature = (mean(f_slope * z * g_value) - rho * y * slopes) / x
+        return Moments(mean(f_value * g_value), slopes, curvature)
+
+    def _slopes_at_jumps(
+        self, f: AbstractActivation, g: AbstractActivation, x: Scalar, y: Scalar, rho: Scalar
+    ) -> Scalar:
+        """What jumps of g add to ⟨f′ g′⟩: Σ_k jump_k p(y = k) ⟨f′(x) | y = k⟩."""
+        centre, spread = rho * g.kinks[:, None] / y, jnp.sqrt(1 - rho * rho)
+        z, weights = self._rule((f.kinks / x - centre) / spread)
+        _, slope = f._value_and_slope(x * (centre + spread * z))
+        density = normal_density(g.kinks / y) / y
+        return jnp.sum(g._jumps() * density * jnp.sum(weights * slope, axis=1))
+
+    def size(self, f: AbstractActivation, g: AbstractActivation) -> int:
+        m, n = len(f.kinks), len(g.kinks)
+        return (m * n + 1) * (m + n + 1) * self._nodes**2
+
+
+def _sorted(breaks: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+    return jnp.sort(breaks, axis=-1) if breaks.shape[-1] > 1 else breaks

@@ -1,0 +1,60 @@
+"""The Hermite series of Citton, Richert and Biehl (2024), Eq. (3)."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.averages.hermite import Expansion, expand
+from jaxscm.averages.pair import Moments, Scalar
+
+
+@dataclass(frozen=True)
+class Series:
+    """With a_n, d_n the coefficients of f, f′ and b_n, e_n those of g, g′:
+
+    ⟨f g⟩   = Σ_{n ≤ N} ρⁿ a_n b_n
+    ⟨f′ g′⟩ = Σ_{n < N} ρⁿ d_n e_n
+    ⟨f″ g⟩  = Σ_{n < N} ρⁿ √(n+1) d_{n+1} b_n / σ_x
+    """
+
+    order: int
+    resolution: int
+    by_parts: bool = True
+
+    def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Expansion:
+        return expand(g, variance, self.order + 1, self.resolution, self.by_parts)
+
+    def moments(
+        self, f: object, g: object, x: Expansion, y: Expansion, covariance: Scalar
+    ) -> Moments:
+        # A little room past ±1 keeps the rates smooth at the learned state, yet cannot overflow.
+        bound = 1 + 1 / self.order
+        rho = jnp.clip(covariance / (x.std * y.std), -bound, bound)
+        bends = x.slopes[1:] * np.sqrt(np.arange(1, self.order + 1))
+        return Moments(
+            values=power_series(x.values * y.values, rho),
+            slopes=power_series(x.slopes[:-1] * y.slopes[:-1], rho),
+            curvature=power_series(bends * y.values[:-1], rho) / x.std,
+        )
+
+    def size(self, f: AbstractActivation, g: AbstractActivation) -> int:
+        return self.order
+
+
+def power_series(terms: Float[Array, " n"], rho: Scalar) -> Scalar:
+    """Σ terms[n] ρⁿ, by folding the upper half onto the lower one again and again.
+
+    The program has log n steps where Horner's rule has n, and unlike `rho ** arange(n)` its
+    gradient is finite at ρ = 0.
+    """
+    powers = [rho]
+    while 2 ** len(powers) < len(terms):
+        powers.append(powers[-1] * powers[-1])
+    terms = jnp.pad(terms, (0, 2 ** len(powers) - len(terms)))
+    for power in reversed(powers):
+        half = len(terms) // 2
+        terms = terms[:half] + power * terms[half:]
+    return terms[0]

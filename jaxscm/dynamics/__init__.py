@@ -1,0 +1,1 @@
+"""The equations of motion and their solution. Internal: `jaxscm` exports the public names."""

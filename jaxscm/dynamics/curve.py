@@ -1,0 +1,76 @@
+"""The result of a solve."""
+
+import dataclasses
+import enum
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxscm._inputs import concrete
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.state import State
+
+
+class Status(enum.IntEnum):
+    """The values of `Curve.status`."""
+
+    SUCCESS = 0  # Reached the last α, or the error given as `until`.
+    INACCURATE = 1  # Reached the end, but `truncation_error` is too large for the promise.
+    DIVERGED = 2  # An overlap grew a millionfold, or the rates stopped being finite.
+    MAX_STEPS = 3  # Ran out of steps.
+    BAD_INPUT = 4  # A traced value that an eager call would have refused.
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The options with which a curve was solved, defaults filled in."""
+
+    order: int | None
+    resolution: int
+    rtol: float
+    atol: float
+    max_steps: int
+    solver: str
+    adjoint: str
+
+
+class Curve(eqx.Module):
+    """A learning curve, time first. Times that the run did not reach hold NaN.
+
+    Attributes:
+        alpha, Q, R, v, eps_g: the output times and the values there.
+        final: the state at which the run ended, from which another can continue.
+        status: a `Status` code.
+        truncation_error: an estimate of the largest error of the averages along the curve.
+        steps: how many steps the integrator tried.
+        scenario, start, until, settings: what was solved, and how.
+    """
+
+    alpha: Float[Array, " time"]
+    Q: Float[Array, "time K K"]
+    R: Float[Array, "time K M"]
+    v: Float[Array, "time K"]
+    eps_g: Float[Array, " time"]
+    final: State
+    status: Int[Array, ""]
+    truncation_error: Float[Array, ""]
+    steps: Int[Array, ""]
+    scenario: Scenario
+    start: State
+    until: Float[Array, ""] | None
+    settings: Settings = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        values = [concrete(x) for x in (self.alpha, self.eps_g, self.status, self.truncation_error)]
+        alpha, eps_g, status, error = values
+        if alpha is None or eps_g is None or status is None or error is None or status.ndim:
+            return f"Curve(traced or batched, R of shape {np.shape(self.R)})"
+        K, M = self.R.shape[1:]
+        reached = eps_g[np.isfinite(eps_g)]
+        errors = f"{reached[0]:.3g} → {reached[-1]:.3g}" if reached.size else "not reached"
+        return (
+            f"Curve({self.scenario.student!r} learns {self.scenario.teacher!r}, K={K}, M={M}, "
+            f"{len(alpha)} times from α={alpha[0]:g} to {alpha[-1]:g}, ε_g {errors}, "
+            f"status={Status(int(status)).name}, truncation_error={error:.1e})"
+        )

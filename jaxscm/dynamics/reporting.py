@@ -1,0 +1,66 @@
+"""Telling the user about a run that went wrong."""
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from jaxscm._errors import AccuracyWarning, SolveError, warn
+from jaxscm._inputs import concrete
+from jaxscm.averages import accuracy
+from jaxscm.dynamics.curve import Curve, Status
+
+_TRACED_MESSAGES = {
+    Status.INACCURATE: "The averages lost accuracy: declare any kinks, or raise `resolution` "
+    "(an eager solve finds it: see curve.settings.resolution).",
+    Status.DIVERGED: "The run diverged: lower eta. With throw=False, curve.final.alpha says where.",
+    Status.MAX_STEPS: "The run used up its steps: raise max_steps. With throw=False, "
+    "curve.final.alpha says where.",
+    Status.BAD_INPUT: "Bad input: NaN, a negative rate, alpha out of order, or overlaps that no "
+    "real vectors have. A solve outside jit and vmap names the cause.",
+}
+
+
+def report(curve: Curve, largest_variance: jnp.ndarray, throw: bool) -> Curve:
+    """Raise or warn as `curve.status` requires; under `jit` and `vmap`, at run time."""
+    status = concrete(curve.status)
+    if status is None:
+        return _raise_at_run_time(curve) if throw else curve
+    if status == Status.SUCCESS:
+        return curve
+    activations = curve.scenario.student, curve.scenario.teacher
+    error, promised = concrete(curve.truncation_error), accuracy.promised_accuracy(*activations)
+    cause = accuracy.likely_cause(activations, float(largest_variance))
+    if status == Status.INACCURATE:
+        warn(
+            f"This curve may be off by more than {promised:.0e}: its truncation_error is "
+            f"{error:.1e}. {cause}",
+            AccuracyWarning,
+        )
+    elif throw:
+        rough = curve.settings.order is None and error is not None and error > promised
+        raise SolveError(_why_stopped(curve) + (f" {cause}" if rough else ""), curve)
+    return curve
+
+
+def _why_stopped(curve: Curve) -> str:
+    where = f"α = {concrete(curve.final.alpha):.6g}"
+    if curve.status == Status.MAX_STEPS:
+        what = f"The run used up its {curve.settings.max_steps:,} steps at {where}; raise max_steps"
+    else:
+        Q = concrete(curve.final.Q)
+        assert Q is not None
+        what = (
+            f"The run diverged at {where}, where Q reaches {Q.max():.3g}; lower eta and check "
+            "that the activations are finite there"
+        )
+    return f"{what}, or pass throw=False for the part that it reached."
+
+
+def _raise_at_run_time(curve: Curve) -> Curve:
+    # Only results pass through the check, so that using any of them triggers it.
+    def results(curve: Curve) -> tuple[object, ...]:
+        return curve.Q, curve.R, curve.v, curve.eps_g, curve.final, curve.status
+
+    messages = [_TRACED_MESSAGES.get(status, "") for status in Status]
+    failed = curve.status != Status.SUCCESS
+    checked = eqx.branched_error_if(results(curve), failed, curve.status, messages)
+    return eqx.tree_at(results, curve, checked)

@@ -1,0 +1,118 @@
+"""The learning problem."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxscm._inputs import (
+    Verdict,
+    all_of,
+    as_array,
+    as_flag,
+    require_covariance,
+    require_finite,
+    require_non_negative,
+    require_square,
+    show,
+    unknown,
+)
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.activations.conversion import ActivationLike, as_activation, as_student
+from jaxscm.activations.inspection import require_continuous
+from jaxscm.dynamics.state import MAX_UNITS
+
+RATES = ("eta", "noise_std", "weight_decay", "drift", "eta_v")
+
+
+class Scenario(eqx.Module):
+    """Who learns from whom, and how. Its numbers are traced, so changing one never recompiles.
+
+    Args:
+        student, teacher: activations, each a name, a JAX function or an activation object.
+        T: teacher–teacher overlaps, any positive semidefinite M × M matrix.
+        eta: the learning rate of the first layer.
+        small_eta: drop the η² term, and label noise with it. η then only rescales time.
+        noise_std: the standard deviation of the label noise.
+        weight_decay: the decay rate of the first layer, not multiplied by η.
+        drift: the rate of the teacher vectors' random walk, which keeps T.
+        eta_v: the learning rate of the second layer; 0 keeps it fixed.
+        teacher_v: the teacher's second-layer weights; ones by default.
+    """
+
+    student: AbstractActivation
+    teacher: AbstractActivation
+    T: Float[Array, "M M"]
+    eta: Float[Array, ""]
+    small_eta: bool = eqx.field(static=True)
+    noise_std: Float[Array, ""]
+    weight_decay: Float[Array, ""]
+    drift: Float[Array, ""]
+    eta_v: Float[Array, ""]
+    teacher_v: Float[Array, " M"] | None
+
+    def __init__(
+        self,
+        student: ActivationLike,
+        teacher: ActivationLike,
+        T: Any,
+        eta: Any = 1.0,
+        small_eta: bool = False,
+        noise_std: Any = 0.0,
+        weight_decay: Any = 0.0,
+        drift: Any = 0.0,
+        eta_v: Any = 0.0,
+        teacher_v: Any = None,
+    ) -> None:
+        self.student = as_student(student)
+        self.teacher = as_activation(teacher, "teacher")
+        self.T = as_array("T", T, 2)
+        require_square("T", self.T, MAX_UNITS)
+        self.eta = as_array("eta", eta, 0)
+        self.small_eta = as_flag("small_eta", small_eta)
+        self.noise_std = as_array("noise_std", noise_std, 0)
+        self.weight_decay = as_array("weight_decay", weight_decay, 0)
+        self.drift = as_array("drift", drift, 0)
+        self.eta_v = as_array("eta_v", eta_v, 0)
+        self.teacher_v = None if teacher_v is None else as_array("teacher_v", teacher_v, 1)
+        if self.teacher_v is not None and len(self.teacher_v) != len(self.T):
+            raise ValueError(
+                f"teacher_v must have a weight for each of T's {len(self.T)} units, "
+                f"got {len(self.teacher_v)}."
+            )
+
+    def __check_init__(self) -> None:
+        self._check_values()
+
+    def _check_values(self) -> Verdict:
+        return all_of(
+            require_covariance("T", self.T),
+            require_continuous("student", self.student),
+            self.teacher_v is None or require_finite("teacher_v", self.teacher_v),
+            *(require_non_negative(name, getattr(self, name)) for name in RATES),
+        )
+
+    def replace(self, **changes: Any) -> "Scenario":
+        """A copy with some arguments changed."""
+        fields = self._fields()
+        for name in changes.keys() - fields.keys():
+            raise unknown("Scenario argument", name, fields)
+        return Scenario(**fields | changes)
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def _signed_weights(self, v: Float[Array, " K"]) -> Float[Array, " L"]:
+        """The weights w with Δ = Σ_a w_a g_a(z_a), over student and then teacher units."""
+        u = jnp.ones(len(self.T)) if self.teacher_v is None else self.teacher_v
+        return jnp.concatenate([-v, u])
+
+    def __repr__(self) -> str:
+        shown = {
+            name: show(value) if eqx.is_array(value) else repr(value)
+            for name, value in self._fields().items()
+        }
+        listed = (f"{k}={x}" for k, x in shown.items() if k == "eta" or x not in ("0", "None"))
+        return f"Scenario({', '.join(listed)})"

@@ -1,0 +1,66 @@
+"""Warning when rounding, and not the start, decides when a plateau ends.
+
+Two units that the scenario treats alike part only as fast as their first difference grows. Soon
+after the start all overlaps are of order one, so a difference near the rounding error is lost.
+"""
+
+import numpy as np
+
+from jaxscm._errors import SeedWarning, warn
+from jaxscm._inputs import concrete
+from jaxscm._precision import epsilon
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.state import State, covariance
+
+
+def warn_of_lost_seed(scenario: Scenario, start: State, final: State) -> None:
+    before = _overlaps_and_weights(scenario, start)
+    K = len(start.Q)
+    if before is None or K == 1:
+        return
+    scale = np.abs(before).max()
+    smallest = 50 * epsilon() * scale
+    a, b = _similar_pairs(before, K, smallest)
+    seeds = _differences(before, a, b)
+    if not (seeds < smallest).any():
+        return
+    # Exactly equal units stay equal, which is the right answer unless rounding parts them. So do
+    # units that a continued run has already drawn together.
+    lost = (seeds > 0) & (concrete(start.alpha) == 0)
+    if (after := _overlaps_and_weights(scenario, final)) is not None:
+        lost |= _differences(after, a, b) > epsilon() ** 0.4 * scale
+    for pair in np.flatnonzero(lost & (seeds < smallest))[:1]:
+        role, first = ("student", 0) if a[pair] < K else ("teacher", K)
+        warn(
+            f"The start tells {role} units {a[pair] - first + 1} and {b[pair] - first + 1} apart "
+            f"by only {seeds[pair]:.1e}, so rounding decides the length of the plateau; use a "
+            f"seed of at least {100 * smallest:.0e}.",
+            SeedWarning,
+        )
+
+
+def _overlaps_and_weights(scenario: Scenario, state: State) -> np.ndarray | None:
+    """C, with the second-layer weights as one more column."""
+    u = np.ones(len(scenario.T)) if scenario.teacher_v is None else scenario.teacher_v
+    Q, R, T, v, u = values = [concrete(x) for x in (state.Q, state.R, scenario.T, state.v, u)]
+    if any(value is None for value in values):
+        return None
+    return np.column_stack([covariance(Q, R, T, np), np.concatenate([v, u])])
+
+
+def _similar_pairs(units: np.ndarray, K: int, within: float) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of student units, and of teacher units, that have the same norm."""
+    norms, index = units.diagonal(), np.arange(len(units))
+    same_network = (index < K) == (index[:, None] < K)
+    similar = (np.abs(norms - norms[:, None]) < within) & same_network & (index[:, None] < index)
+    a, b = np.nonzero(similar)
+    return a, b
+
+
+def _differences(units: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The largest change in any overlap or weight when units a and b are exchanged."""
+    largest = np.abs(units[a, a] - units[b, b])
+    for column in range(units.shape[1] if len(a) else 0):
+        change = np.abs(units[a, column] - units[b, column])
+        largest = np.maximum(largest, change * ((a != column) & (b != column)))
+    return largest

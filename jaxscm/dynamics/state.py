@@ -1,0 +1,65 @@
+"""Where a student stands."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm._inputs import as_array, require_square, require_symmetric, show
+
+MAX_UNITS = 512
+
+
+class State(eqx.Module):
+    """The overlaps of a student with K units and a teacher with M units.
+
+    Args:
+        Q: student–student overlaps, K × K.
+        R: student–teacher overlaps, K × M.
+        v: the student's second-layer weights; ones by default.
+        alpha: the time of this state, in examples per input dimension.
+    """
+
+    Q: Float[Array, "K K"]
+    R: Float[Array, "K M"]
+    v: Float[Array, " K"]
+    alpha: Float[Array, ""]
+
+    def __init__(self, Q: Any, R: Any, v: Any = None, alpha: Any = 0.0) -> None:
+        self.Q, self.R = as_array("Q", Q, 2), as_array("R", R, 2)
+        require_square("Q", self.Q, MAX_UNITS)
+        require_symmetric("Q", self.Q)
+        K = len(self.Q)
+        if len(self.R) != K:
+            raise ValueError(f"R must have a row for each of Q's {K} units, got {self.R.shape}.")
+        self.v = as_array("v", np.ones(K) if v is None else v, 1)
+        if len(self.v) != K:
+            raise ValueError(f"v must have a weight for each of Q's {K} units, got {len(self.v)}.")
+        self.alpha = as_array("alpha", alpha, 0)
+
+    def _symmetrized(self) -> "State":
+        """Removes rounding, and makes the gradient with respect to Q symmetric."""
+        return unchecked_state(symmetric(self.Q), self.R, self.v, self.alpha)
+
+    def __repr__(self) -> str:
+        Q, R, v, alpha = map(show, (self.Q, self.R, self.v, self.alpha))
+        return f"State(Q={Q}, R={R}, v={v}, alpha={alpha})"
+
+
+def unchecked_state(Q: Any, R: Any, v: Any, alpha: Any) -> State:
+    """A State of computed values, which may be NaN or have batch axes."""
+    state = object.__new__(State)
+    for name, value in {"Q": Q, "R": R, "v": v, "alpha": alpha}.items():
+        object.__setattr__(state, name, value)
+    return state
+
+
+def covariance(Q: Any, R: Any, T: Any, xp: Any = jnp) -> Float[Array, "L L"]:
+    """C = [[Q, R], [Rᵀ, T]]."""
+    return xp.concatenate([xp.concatenate([Q, R], axis=1), xp.concatenate([R.T, T], axis=1)])
+
+
+def symmetric(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    return (matrix + matrix.T) / 2
