@@ -25,19 +25,24 @@ def concrete(value: Any) -> np.ndarray | None:
     return None if value is None else np.asarray(value)
 
 
-def as_array(name: str, value: Any, ndim: int | None) -> Float[Array, "..."]:
+def as_array(name: str, value: Any, ndim: int) -> Float[Array, "..."]:
     """Convert to finite floats with `ndim` axes. Constants stay inspectable even under `jit`."""
-    wanted = f"{name} must be {_KINDS.get(ndim, 'an array')}" if ndim is not None else ""
+    array = as_floats(name, value, ndim)
+    if isinstance(array, np.ndarray):
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(array)
+    return array
+
+
+def as_floats(name: str, value: Any, ndim: int) -> Any:
+    """Like `as_array`, but what comes from the host stays there."""
     array = _real_array(value)
     if array is None:
         shown = " ".join(repr(value).split())[:60]
-        raise ValueError(f"{wanted or f'{name} must be real numbers'}, got {shown}.")
-    if ndim is not None and array.ndim != ndim:
-        raise ValueError(f"{wanted}, got shape {array.shape}; to batch, use jax.vmap.")
-    if isinstance(array, np.ndarray):
-        require_finite(name, array)
-        with jax.ensure_compile_time_eval():
-            return jax.device_put(array)
+        raise ValueError(f"{name} must be {_KINDS[ndim]}, got {shown}.")
+    if array.ndim != ndim:
+        hint = "; to batch, use jax.vmap" if array.ndim > ndim else ""
+        raise ValueError(f"{name} must be {_KINDS[ndim]}, got shape {array.shape}{hint}.")
     if concrete(array) is not None:
         require_finite(name, array)
     return array

@@ -89,7 +89,9 @@ def _terms_needed(structure: Any, leaves: tuple[Any, ...], variance: float, _dty
     for g in activations:
         samples = sample(g, x)
         assert samples is not None
-        sizes.append(np.abs(projection(top + 1, top) @ np.nan_to_num(samples[0], posinf=0, neginf=0)))
+        sizes.append(
+            np.abs(projection(top + 1, top) @ np.nan_to_num(samples[0], posinf=0, neginf=0))
+        )
     terms = np.zeros(top + 1)
     for (f, a), (g, b) in itertools.combinations_with_replacement(
         zip(activations, sizes, strict=True), 2

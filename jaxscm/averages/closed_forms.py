@@ -26,19 +26,20 @@ def _erf(f: erf, g: erf, a: Scalar, b: Scalar, c: Scalar) -> Moments:
 
 
 def _gelu(f: gelu, g: gelu, a: Scalar, b: Scalar, c: Scalar) -> Moments:
-    """I2 = c/4 + [c arctan(c/√Λ) + (c² + abΛ) / ((1+a)(1+b) √Λ)] / 2π, with Λ = (1+a)(1+b) − c².
+    """I2 = c/4 + [c arctan(c/√Λ) + (c² + abΛ) / ((1+a)(1+b) √Λ)] / 2π, Λ = (1+a)(1+b) − c².
 
     By Price's theorem, ⟨f′ g′⟩ = ∂I2/∂c and ⟨f″ g⟩ = 2 ∂I2/∂a.
     """
-
-    def i2(a: Scalar, c: Scalar) -> Scalar:
-        product = (1 + a) * (1 + b)
-        root = jnp.sqrt(product - c * c)
-        bracket = c * jnp.arctan(c / root) + (c * c / root + a * b * root) / product
-        return c / 4 + bracket / (2 * math.pi)
-
-    values, (by_a, by_c) = jax.value_and_grad(i2, argnums=(0, 1))(a, c)
-    return Moments(values, by_c, 2 * by_a)
+    product = (1 + a) * (1 + b)
+    gap = product - c * c
+    inverse_root, inverse_product = jax.lax.rsqrt(gap), 1 / product
+    inverse_gap, inverse_a = inverse_root * inverse_root, (1 + b) * inverse_product
+    angle = math.pi / 2 + jnp.arctan(c * inverse_root)
+    values = c * angle + inverse_root * inverse_product * (c * c + a * b * gap)
+    slopes = angle + c * inverse_root * (inverse_gap + (2 + a + b) * inverse_product)
+    bracket = b * (2 + a) - c * c * (1 + inverse_gap + 2 * inverse_a)
+    curvature = inverse_root * inverse_a * bracket
+    return Moments(*(moment / (2 * math.pi) for moment in (values, slopes, curvature)))
 
 
 def _two_slopes(f: TwoSlopes, g: TwoSlopes, a: Scalar, b: Scalar, c: Scalar) -> Moments:

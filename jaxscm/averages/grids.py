@@ -3,6 +3,7 @@
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -12,7 +13,7 @@ _legendre = functools.cache(roots_legendre)
 
 
 def normal_density(z: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return jnp.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+    return jnp.exp(-0.5 * z * z) * (2 * math.pi) ** -0.5
 
 
 def reach(resolution: int) -> float:
@@ -36,13 +37,26 @@ def even_rule(resolution: int) -> tuple[np.ndarray, np.ndarray]:
 
 def split_rule(
     breaks: Float[Array, "*batch breaks"], nodes: int, end: float
-) -> tuple[Float[Array, "*batch n"], Float[Array, "*batch n"]]:
-    """Gauss–Legendre with `nodes` nodes on each piece of [−end, end] between sorted breaks."""
-    breaks = jnp.clip(breaks, -end, end)
+) -> tuple[Float[Array, "*batch pieces nodes"], Float[Array, "*batch pieces nodes"]]:
+    """Gauss–Legendre nodes and weights on each piece of [−end, end] between the breaks."""
+    breaks = _sorted(jnp.clip(breaks, -end, end))
     edge = jnp.full((*breaks.shape[:-1], 1), end)
-    lower = jnp.concatenate([-edge, breaks], axis=-1)[..., None]
-    upper = jnp.concatenate([breaks, edge], axis=-1)[..., None]
+    lower = jnp.concatenate([-edge, breaks], axis=-1)
+    width = jnp.concatenate([breaks, edge], axis=-1) - lower
+    # Without the barrier, XLA sorts the breaks again for every node.
+    lower, width = jax.lax.optimization_barrier((lower[..., None], width[..., None]))
     points, weights = _legendre(nodes)
-    z = lower + (upper - lower) * (points + 1) / 2
-    weighted = (upper - lower) / 2 * weights * normal_density(z)
-    return z.reshape(*edge.shape[:-1], -1), weighted.reshape(*edge.shape[:-1], -1)
+    z = lower + width * ((points + 1) / 2)
+    return z, width * (weights / 2) * normal_density(z)
+
+
+def _sorted(breaks: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+    """For a few entries, comparing neighbours is far quicker than XLA's sort."""
+    if not 1 <= breaks.shape[-1] <= 4:
+        return jnp.sort(breaks)
+    entries = list(jnp.unstack(breaks, axis=-1))
+    for last in range(len(entries)):
+        for i in reversed(range(last)):
+            a, b = entries[i : i + 2]
+            entries[i : i + 2] = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    return jnp.stack(entries, axis=-1)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxscm._precision import FULL, dtype
 from jaxscm.activations.base import AbstractActivation
+from jaxscm.averages.closed_coefficients import mean_and_slopes
 from jaxscm.averages.grids import even_rule, normal_density, reach, split_rule
 from jaxscm.averages.pair import standard_deviation
 
@@ -37,6 +38,8 @@ def expand(
     does not divide by σ.
     """
     std = standard_deviation(g, variance)
+    if (exact := mean_and_slopes(g, std[:, None], count)) is not None:
+        return _from_slopes(std, *exact)
     if len(g.kinks):
         value, slope, z, weights = _samples_around_kinks(g, std, resolution)
         project = functools.partial(_project_by_recurrence, z, weights, count)
@@ -47,8 +50,13 @@ def expand(
     slopes = project(slope)
     if not by_parts:
         return Expansion(std, project(value), slopes)
-    mean = jnp.sum(weights * value, axis=-1, keepdims=True)
-    higher = std[:, None] * slopes[:, :-1] * np.arange(1, count) ** -0.5
+    return _from_slopes(std, jnp.sum(weights * value, axis=-1, keepdims=True), slopes)
+
+
+def _from_slopes(
+    std: Float[Array, " units"], mean: Float[Array, "units 1"], slopes: Float[Array, "units n"]
+) -> Expansion:
+    higher = std[:, None] * slopes[:, :-1] * np.arange(1, slopes.shape[1]) ** -0.5
     return Expansion(std, jnp.concatenate([mean, higher], axis=-1), slopes)
 
 
@@ -78,7 +86,7 @@ def _samples_around_kinks(
     kinks = jnp.clip(g.kinks / std[:, None], -2 * end, 2 * end)
     # Gauss–Legendre needs π/2 times as many nodes as the even rule to resolve the same wave.
     nodes = math.ceil(len(even_rule(resolution)[0]) * math.pi / 2)
-    z, weights = split_rule(jnp.sort(kinks), nodes, end)
+    z, weights = (x.reshape(len(std), -1) for x in split_rule(kinks, nodes, end))
     value, slope = g._value_and_slope(std[:, None] * z)
     # Each kink is one more node, which carries the delta function of a jump in g.
     at_kinks = jnp.zeros_like(kinks), g._jumps() / std[:, None], kinks, normal_density(kinks)

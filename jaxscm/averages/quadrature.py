@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._precision import epsilon
@@ -26,8 +27,7 @@ class SplitQuadrature:
         return max(8, math.ceil(2.1 * math.sqrt(self.resolution)))
 
     def _rule(self, breaks: Float[Array, "*batch breaks"]) -> tuple[Array, Array]:
-        z, weights = split_rule(_sorted(breaks), self._nodes, 6.5 * (self._nodes / 24) ** 0.3)
-        return z, weights / weights.sum(axis=-1, keepdims=True)
+        return split_rule(breaks, self._nodes, 6.5 * (self._nodes / 24) ** 0.3)
 
     def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Array:
         return standard_deviation(g, variance)
@@ -41,15 +41,16 @@ class SplitQuadrature:
         c, s = jnp.sqrt((1 + side * rho) / 2), jnp.sqrt((1 - side * rho) / 2)
         f_kinks, g_kinks = f.kinks / x, side * g.kinks / y
 
-        v, v_weights = self._rule((f_kinks[:, None] - g_kinks).ravel() / (2 * s))
-        shift = s * v[:, None]
-        u, u_weights = self._rule(jnp.concatenate([f_kinks - shift, g_kinks + shift], axis=1) / c)
+        crossings = (f_kinks[:, None] - g_kinks).ravel() / (2 * s)
+        v, v_weights = (part.reshape(-1, 1) for part in self._rule(crossings))
+        u, u_weights = self._rule(jnp.hstack([f_kinks - s * v, g_kinks + s * v]) / c)
+        shift, weights = s * v[..., None], v_weights[..., None] * u_weights
         z = c * u + shift
         f_value, f_slope = f._value_and_slope(x * z)
         g_value, g_slope = g._value_and_slope(side * y * (c * u - shift))
 
         def mean(samples: Array) -> Scalar:
-            return jnp.sum(v_weights * jnp.sum(u_weights * samples, axis=1))
+            return jnp.sum(weights * samples) / jnp.sum(weights)
 
         slopes = mean(f_slope * g_slope) + self._slopes_at_jumps(f, g, x, y, rho)
         # Stein's lemma gives ⟨f″ g⟩ without the delta functions in f″.
@@ -60,16 +61,15 @@ class SplitQuadrature:
         self, f: AbstractActivation, g: AbstractActivation, x: Scalar, y: Scalar, rho: Scalar
     ) -> Scalar:
         """What jumps of g add to ⟨f′ g′⟩: Σ_k jump_k p(y = k) ⟨f′(x) | y = k⟩."""
+        jumps = g._jumps()
+        if isinstance(jumps, np.ndarray) and not jumps.any():
+            return jnp.zeros(())
         centre, spread = rho * g.kinks[:, None] / y, jnp.sqrt(1 - rho * rho)
         z, weights = self._rule((f.kinks / x - centre) / spread)
-        _, slope = f._value_and_slope(x * (centre + spread * z))
+        _, slope = f._value_and_slope(x * (centre[..., None] + spread * z))
         density = normal_density(g.kinks / y) / y
-        return jnp.sum(g._jumps() * density * jnp.sum(weights * slope, axis=1))
+        return jnp.sum(jumps * density * jnp.sum(weights * slope, axis=(1, 2)))
 
     def size(self, f: AbstractActivation, g: AbstractActivation) -> int:
         m, n = len(f.kinks), len(g.kinks)
         return (m * n + 1) * (m + n + 1) * self._nodes**2
-
-
-def _sorted(breaks: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
-    return jnp.sort(breaks, axis=-1) if breaks.shape[-1] > 1 else breaks

@@ -1,5 +1,6 @@
 """The Hermite series of Citton, Richert and Biehl (2024), Eq. (3)."""
 
+import functools
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -34,8 +35,9 @@ class Series:
         bound = 1 + 1 / self.order
         rho = jnp.clip(covariance / (x.std * y.std), -bound, bound)
         bends = x.slopes[1:] * np.sqrt(np.arange(1, self.order + 1))
+        products = x.values * y.values
         return Moments(
-            values=power_series(x.values * y.values, rho),
+            values=products[0] + rho * power_series(products[1:], rho),
             slopes=power_series(x.slopes[:-1] * y.slopes[:-1], rho),
             curvature=power_series(bends * y.values[:-1], rho) / x.std,
         )
@@ -50,11 +52,10 @@ def power_series(terms: Float[Array, " n"], rho: Scalar) -> Scalar:
     The program has log n steps where Horner's rule has n, and unlike `rho ** arange(n)` its
     gradient is finite at ρ = 0.
     """
-    powers = [rho]
-    while 2 ** len(powers) < len(terms):
-        powers.append(powers[-1] * powers[-1])
-    terms = jnp.pad(terms, (0, 2 ** len(powers) - len(terms)))
-    for power in reversed(powers):
-        half = len(terms) // 2
-        terms = terms[:half] + power * terms[half:]
-    return terms[0]
+    folds = max(0, (len(terms) - 1).bit_length() - 2)
+    left = -(-len(terms) // 2**folds)  # At most 4 terms are left for Horner's rule.
+    terms = jnp.pad(terms, (0, left * 2**folds - len(terms)))
+    for fold in reversed(range(folds)):
+        half = left * 2**fold
+        terms = terms[:half] + rho**half * terms[half:]
+    return functools.reduce(lambda total, term: term + rho * total, reversed(jnp.unstack(terms)))

@@ -7,18 +7,26 @@ decays nor grows, which ruins gradients and the tail of ε_g.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxscm._precision import epsilon
 
 Rows = Float[Array, "K columns"]
+
+_STEPS_PER_ITERATION = 5
+
+
+class _Stiffness(NamedTuple):
+    radius: Float[Array, ""]
+    mode: Rows
+    due_in: Int[Array, ""]
 
 
 @functools.cache
@@ -40,7 +48,7 @@ def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
 class StableController(diffrax.AbstractAdaptiveStepSizeController):
     """diffrax's error control, capped by the Jacobian's spectral radius, and stopping a runaway.
 
-    The radius comes from one power iteration per step, since the Jacobian changes slowly.
+    The radius comes from a power iteration every few steps, since the Jacobian changes slowly.
     """
 
     rtol: Float[Array, ""]
@@ -62,10 +70,19 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         return self
 
     def init(
-        self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, func: Any, error_order: Any
+        self,
+        terms: Any,
+        t0: Any,
+        t1: Any,
+        y0: Any,
+        dt0: Any,
+        args: Any,
+        func: Any,
+        error_order: Any,
     ) -> tuple[Any, Any]:
         t1, control = self._error_control.init(terms, t0, t1, y0, dt0, args, func, error_order)
-        return t1, (control, _generic_direction(y0))
+        due_in = jnp.array(-2 * _STEPS_PER_ITERATION)  # Three iterations to begin with.
+        return t1, (control, _Stiffness(jnp.zeros((), y0.dtype), _generic_direction(y0), due_in))
 
     def adapt_step_size(
         self,
@@ -78,28 +95,38 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         error_order: Any,
         controller_state: Any,
     ) -> tuple[Any, Any, Any, Any, Any, diffrax.RESULTS]:
-        control, mode = controller_state
+        control, stiffness = controller_state
         keep, start, end, jumped, control, _ = self._error_control.adapt_step_size(
             t0, t1, y0, y1_candidate, args, y_error, error_order, control
         )
         y = jax.lax.stop_gradient(jnp.where(keep, y1_candidate, y0))
         step = jax.lax.stop_gradient(end - start)
         if self.reach is not None:
-            radius, mode = self._power_step(start, y, args, mode)
-            step = jnp.minimum(step, self.reach / radius)
+            stiffness = self._track(*jax.lax.stop_gradient((start, y, args, stiffness)))
+            step = jnp.minimum(step, self.reach / stiffness.radius)
         # Divergence is usually exponential growth, which would "succeed" up to 1e308.
         lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * start + 1e-30)
         result = diffrax.RESULTS.where(
             lost, diffrax.RESULTS.dt_min_reached, diffrax.RESULTS.successful
         )
-        return keep, start, start + step, jumped, (control, mode), result
+        return keep, start, start + step, jumped, (control, stiffness), result
 
-    def _power_step(self, t: Any, y: Rows, args: Any, mode: Rows) -> tuple[Array, Rows]:
-        t, args, mode = jax.lax.stop_gradient((t, args, mode))
-        _, image = jax.jvp(lambda y: self.field(t, y, args), (y,), (mode,))
-        radius = jnp.sqrt(jnp.sum(image * image))
-        usable = (radius > 0) & (radius < jnp.inf)
-        return jnp.where(usable, radius, 0), jnp.where(usable, image / radius, mode)
+    def _track(self, t: Any, y: Rows, args: Any, stiffness: _Stiffness) -> _Stiffness:
+        def iterate(last: _Stiffness) -> _Stiffness:
+            # The barrier stops XLA from moving the evaluation at y out of this loop.
+            point, mode = jax.lax.optimization_barrier((y, last.mode))
+            _, image = jax.jvp(lambda y: self.field(t, y, args), (point,), (mode,))
+            radius = jnp.sqrt(jnp.sum(image * image))
+            usable = (radius > 0) & (radius < jnp.inf)
+            return _Stiffness(
+                jnp.where(usable, radius, 0),
+                jnp.where(usable, image / radius, last.mode),
+                last.due_in + _STEPS_PER_ITERATION,
+            )
+
+        # A loop and not a `cond`, which under vmap would run at every step.
+        stiffness = jax.lax.while_loop(lambda last: last.due_in <= 0, iterate, stiffness)
+        return stiffness._replace(due_in=stiffness.due_in - 1)
 
 
 def _generic_direction(y: Rows) -> Rows:

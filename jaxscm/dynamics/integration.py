@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optimistix
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxscm._batching import bounded_vmap
 from jaxscm._precision import epsilon
@@ -45,15 +45,7 @@ class Plan:
 
 
 class Outcome(NamedTuple):
-    Q: Float[Array, "time K K"]
-    R: Float[Array, "time K M"]
-    v: Float[Array, "time K"]
-    eps_g: Float[Array, " time"]
-    final: State
-    status: Int[Array, ""]
-    truncation_error: Scalar
-    steps: Int[Array, ""]
-    unresolved: Scalar  # The part of `truncation_error` that a higher resolution would remove.
+    results: dict[str, Any]  # The computed fields of a Curve.
     largest_variance: Scalar
 
 
@@ -94,7 +86,7 @@ def integrate(
     start = start._symmetrized()
     averages = equations.averages_for(scenario, plan.scheme)
     system = _System(scenario, averages, None if plan.trains_v else start.v)
-    t0, y0 = start.alpha, system.pack(start)
+    t0, y0, asked = start.alpha, system.pack(start), alpha
     if valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.
         t0, alpha = jnp.where(valid, t0, 0), jnp.where(valid, alpha, 0)
     t1 = alpha[-1] if until is None else jnp.where(system.eps_g(t0, y0) > until, alpha[-1], t0)
@@ -131,15 +123,20 @@ def integrate(
     def where_reached(values: Array) -> Array:
         return jnp.where(usable & reached[:n], values.T, jnp.nan).T
 
-    return Outcome(
-        *map(where_reached, (states.Q, states.R, states.v, eps_g)),
-        jax.tree.map(lambda x: jnp.where(usable, x, jnp.nan), system.unpack(final_t, final_y)),
-        status,
-        error,
-        solution.stats["num_steps"],
-        unresolved,
-        jax.lax.stop_gradient(jnp.maximum(probed[1][:, :, : len(y0)].max(), scenario.T.max())),
-    )
+    final = system.unpack(final_t, final_y)
+    results = {
+        "alpha": asked,
+        "Q": where_reached(states.Q),
+        "R": where_reached(states.R),
+        "v": where_reached(states.v),
+        "eps_g": where_reached(eps_g),
+        "final": jax.tree.map(lambda x: jnp.where(usable, x, jnp.nan), final),
+        "status": status,
+        "truncation_error": error,
+        "steps": solution.stats["num_steps"],
+    }
+    largest = jnp.maximum(probed[1][:, :, : len(y0)].max(), scenario.T.max())
+    return Outcome(results, jax.lax.stop_gradient(largest))
 
 
 def allowed_error(scenario: Scenario, span: Scalar) -> Scalar:

@@ -19,6 +19,7 @@ from jaxscm._inputs import (
     show,
     unknown,
 )
+from jaxscm._modules import check_once
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.conversion import ActivationLike, as_activation, as_student
 from jaxscm.activations.inspection import require_continuous
@@ -84,15 +85,7 @@ class Scenario(eqx.Module):
             )
 
     def __check_init__(self) -> None:
-        self._check_values()
-
-    def _check_values(self) -> Verdict:
-        return all_of(
-            require_covariance("T", self.T),
-            require_continuous("student", self.student),
-            self.teacher_v is None or require_finite("teacher_v", self.teacher_v),
-            *(require_non_negative(name, getattr(self, name)) for name in RATES),
-        )
+        check_once(check_scenario, self)
 
     def replace(self, **changes: Any) -> "Scenario":
         """A copy with some arguments changed."""
@@ -116,3 +109,12 @@ class Scenario(eqx.Module):
         }
         listed = (f"{k}={x}" for k, x in shown.items() if k == "eta" or x not in ("0", "None"))
         return f"Scenario({', '.join(listed)})"
+
+
+def check_scenario(scenario: Scenario) -> Verdict:
+    return all_of(
+        require_covariance("T", scenario.T),
+        require_continuous("student", scenario.student),
+        scenario.teacher_v is None or require_finite("teacher_v", scenario.teacher_v),
+        *(require_non_negative(name, getattr(scenario, name)) for name in RATES),
+    )

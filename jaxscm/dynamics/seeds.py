@@ -21,6 +21,8 @@ def warn_of_lost_seed(scenario: Scenario, start: State, final: State) -> None:
     scale = np.abs(before).max()
     smallest = 50 * epsilon() * scale
     a, b = _similar_pairs(before, K, smallest)
+    if not len(a):
+        return
     seeds = _differences(before, a, b)
     if not (seeds < smallest).any():
         return
@@ -60,7 +62,7 @@ def _similar_pairs(units: np.ndarray, K: int, within: float) -> tuple[np.ndarray
 def _differences(units: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The largest change in any overlap or weight when units a and b are exchanged."""
     largest = np.abs(units[a, a] - units[b, b])
-    for column in range(units.shape[1] if len(a) else 0):
+    for column in range(units.shape[1]):
         change = np.abs(units[a, column] - units[b, column])
         largest = np.maximum(largest, change * ((a != column) & (b != column)))
     return largest

@@ -4,10 +4,20 @@ from typing import Any
 
 import diffrax
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxscm._inputs import Verdict, all_of, as_array, as_count, as_flag, concrete, require
+from jaxscm._inputs import (
+    Verdict,
+    all_of,
+    as_array,
+    as_count,
+    as_flag,
+    as_floats,
+    concrete,
+    require,
+)
+from jaxscm._modules import assemble
 from jaxscm._precision import by_precision, epsilon
 from jaxscm.averages import accuracy
 from jaxscm.averages.methods import Scheme
@@ -21,7 +31,6 @@ from jaxscm.dynamics.validation import (
     check_eta_squared_term,
     check_method,
     check_problem,
-
 )
 
 MAX_TIMES = 10**6
@@ -91,7 +100,7 @@ def solve(
     def attempt(rung: int) -> tuple[tuple[Outcome, int], int | None]:
         plan = Plan(Scheme(order, rung), solver, adjoint, rtol, atol, max_steps, trains_v, progress)
         outcome = integrate(plan, scenario, start, alpha, until, None if valid is True else valid)
-        if resolution is not None or concrete(outcome.status) != Status.INACCURATE:
+        if resolution is not None or concrete(outcome.results["status"]) != Status.INACCURATE:
             return (outcome, rung), None
         reached = float(outcome.largest_variance)
         return (outcome, rung), accuracy.first_resolution(activations, reached, order)
@@ -99,20 +108,9 @@ def solve(
     first = resolution or _first_resolution(scenario, start, alpha, order)
     outcome, used = accuracy.refine(attempt, first)
     names = type(solver).__name__, type(adjoint).__name__
-    curve = Curve(
-        alpha=alpha,
-        Q=outcome.Q,
-        R=outcome.R,
-        v=outcome.v,
-        eps_g=outcome.eps_g,
-        final=outcome.final,
-        status=outcome.status,
-        truncation_error=outcome.truncation_error,
-        steps=outcome.steps,
-        scenario=scenario,
-        start=start,
-        until=until,
-        settings=Settings(order, used, rtol, atol, max_steps, *names),
+    settings = Settings(order, used, rtol, atol, max_steps, *names)
+    curve = assemble(
+        Curve, **outcome.results, scenario=scenario, start=start, until=until, settings=settings
     )
     warn_of_lost_seed(scenario, start, curve.final)
     return report(curve, outcome.largest_variance, throw)
@@ -128,7 +126,8 @@ def _first_resolution(scenario: Scenario, start: State, alpha: Array, order: int
 
 
 def _as_times(alpha: Any, start: State) -> tuple[Float[Array, " time"], Verdict]:
-    times = as_array("alpha", [alpha] if jnp.isscalar(alpha) else alpha, 1)
+    single = not isinstance(alpha, list | tuple) and np.ndim(alpha) == 0
+    times = as_floats("alpha", [alpha] if single else alpha, 1)
     if not 1 <= len(times) <= MAX_TIMES:
         raise ValueError(f"alpha must hold 1 to {MAX_TIMES:,} output times, got {len(times):,}.")
     if (numbers := len(times) * (start.Q.size + start.R.size)) > MAX_OUTPUT_NUMBERS:
@@ -138,7 +137,7 @@ def _as_times(alpha: Any, start: State) -> tuple[Float[Array, " time"], Verdict]
         )
     return times, all_of(
         require(
-            lambda _, t: (t >= 0) & (t < jnp.inf),
+            lambda _, t: (t >= 0) & (t < np.inf),
             "alpha has a negative time; times count examples, so give 0 or more.",
             times,
         ),

@@ -7,7 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxscm._inputs import as_array, require_square, require_symmetric, show
+from jaxscm._inputs import (
+    Verdict,
+    all_of,
+    as_array,
+    require_finite,
+    require_non_negative,
+    require_square,
+    require_symmetric,
+    show,
+)
+from jaxscm._modules import assemble, check_once
 
 MAX_UNITS = 512
 
@@ -30,7 +40,6 @@ class State(eqx.Module):
     def __init__(self, Q: Any, R: Any, v: Any = None, alpha: Any = 0.0) -> None:
         self.Q, self.R = as_array("Q", Q, 2), as_array("R", R, 2)
         require_square("Q", self.Q, MAX_UNITS)
-        require_symmetric("Q", self.Q)
         K = len(self.Q)
         if len(self.R) != K:
             raise ValueError(f"R must have a row for each of Q's {K} units, got {self.R.shape}.")
@@ -38,6 +47,9 @@ class State(eqx.Module):
         if len(self.v) != K:
             raise ValueError(f"v must have a weight for each of Q's {K} units, got {len(self.v)}.")
         self.alpha = as_array("alpha", alpha, 0)
+
+    def __check_init__(self) -> None:
+        check_once(check_state, self)
 
     def _symmetrized(self) -> "State":
         """Removes rounding, and makes the gradient with respect to Q symmetric."""
@@ -48,12 +60,16 @@ class State(eqx.Module):
         return f"State(Q={Q}, R={R}, v={v}, alpha={alpha})"
 
 
+def check_state(state: State) -> Verdict:
+    return all_of(
+        require_finite("The state", state.Q, state.R, state.v),
+        require_symmetric("Q", state.Q),
+        require_non_negative("The state's alpha", state.alpha),
+    )
+
+
 def unchecked_state(Q: Any, R: Any, v: Any, alpha: Any) -> State:
-    """A State of computed values, which may be NaN or have batch axes."""
-    state = object.__new__(State)
-    for name, value in {"Q": Q, "R": R, "v": v, "alpha": alpha}.items():
-        object.__setattr__(state, name, value)
-    return state
+    return assemble(State, Q=Q, R=R, v=v, alpha=alpha)
 
 
 def covariance(Q: Any, R: Any, T: Any, xp: Any = jnp) -> Float[Array, "L L"]:

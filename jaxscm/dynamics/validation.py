@@ -5,20 +5,18 @@ from jaxscm._inputs import (
     all_of,
     is_semidefinite,
     require,
-    require_finite,
-    require_non_negative,
-    require_symmetric,
 )
+from jaxscm._modules import check_once
 from jaxscm.averages.methods import i4_method
-from jaxscm.dynamics.scenario import Scenario
-from jaxscm.dynamics.state import State, covariance
+from jaxscm.dynamics.scenario import Scenario, check_scenario
+from jaxscm.dynamics.state import State, check_state, covariance
 
 # The η² term costs K²(K+M)²/2 arcsines per evaluation: a second at this width.
 MAX_UNITS_WITH_ETA_SQUARED = 128
 
 
 def check_problem(scenario: Scenario, state: State) -> Verdict:
-    """Values are checked again here, since an optimiser or `vmap` bypasses the constructors."""
+    """Includes the constructors' checks of values, which an optimiser or `vmap` bypasses."""
     if not isinstance(scenario, Scenario):
         raise ValueError(f"The scenario must be a jaxscm.Scenario, got {type(scenario).__name__}.")
     if not isinstance(state, State):
@@ -30,10 +28,8 @@ def check_problem(scenario: Scenario, state: State) -> Verdict:
             f"R must have a column for each of T's {len(scenario.T)} units, got {state.R.shape}."
         )
     return all_of(
-        scenario._check_values(),
-        require_finite("The state", state.Q, state.R, state.v),
-        require_non_negative("The state's alpha", state.alpha),
-        require_symmetric("Q", state.Q),
+        check_once(check_scenario, scenario),
+        check_once(check_state, state),
         require(
             lambda xp, Q, R, T: is_semidefinite(xp, covariance(Q, R, T, xp)),
             "[[Q, R], [Rᵀ, T]] is not positive semidefinite, so no real vectors have these "
