@@ -3,7 +3,7 @@
 Public are the names below and those that `jaxscm.activations` and `jaxscm.plot` export.
 """
 
-from jaxscm import activations
+from jaxscm import activations, plot
 from jaxscm._errors import AccuracyWarning, SeedWarning, SolveError
 from jaxscm._version import __version__
 from jaxscm.activations import Activation
@@ -20,3 +20,34 @@ from jaxscm.dynamics.starts import (
     saad_solla_start,
 )
 from jaxscm.dynamics.state import State
+from jaxscm.storage.dataset import to_dataset
+from jaxscm.storage.files import load, save
+
+__all__ = [
+    "AccuracyWarning",
+    "Activation",
+    "Curve",
+    "Scenario",
+    "SeedWarning",
+    "SolveError",
+    "State",
+    "Status",
+    "__version__",
+    "activations",
+    "generalization_error",
+    "graded_teacher",
+    "hermite_coefficients",
+    "i2",
+    "i3",
+    "i4",
+    "isotropic_teacher",
+    "load",
+    "overlaps",
+    "plot",
+    "random_start",
+    "rates",
+    "saad_solla_start",
+    "save",
+    "solve",
+    "to_dataset",
+]

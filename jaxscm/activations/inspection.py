@@ -25,7 +25,7 @@ def sample(g: AbstractActivation, x: np.ndarray) -> tuple[np.ndarray, np.ndarray
     if any(value is None for value in values):
         return None
     with jax.ensure_compile_time_eval():
-        value, slope = _evaluate(structure.unflatten(values), x.astype(dtype()))
+        value, slope = _evaluate(jax.tree.unflatten(structure, values), x.astype(dtype()))
     return np.asarray(value, float), np.asarray(slope, float)
 
 
@@ -76,6 +76,6 @@ def undeclared_kink(g: AbstractActivation) -> float | None:
 
 def _worst_undeclared(g: AbstractActivation, defect: np.ndarray) -> float | None:
     middles = _GRID[:-1] + _SPACING / 2
-    distance = np.abs(middles[:, None] - concrete(g.kinks))
+    distance = np.abs(middles[:, None] - np.asarray(concrete(g.kinks)))
     defect = np.where((distance < 3 * _SPACING).any(axis=1), 0, defect)
     return round(float(middles[defect.argmax()]), 2) + 0.0 if defect.any() else None

@@ -23,7 +23,7 @@ class Program:
 
     def __init__(self, jaxpr: Any, numbers: Sequence[Array]) -> None:
         self._run = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))
-        # The slope is traced too, since a custom derivative rule does not show in the value's jaxpr.
+        # The slope is traced too, since the value's jaxpr hides a custom derivative rule.
         with_slope = jax.make_jaxpr(jax.value_and_grad(self.__call__, argnums=1))(numbers, _point())
         self.digest = hashlib.sha256("\n".join(_describe(with_slope)).encode()).hexdigest()
 
@@ -51,10 +51,11 @@ def lift(function: Callable[[Array], Any]) -> tuple[Program, tuple[Array, ...]]:
     inputs, numbers = list(jaxpr.constvars), list(traced.consts)
 
     def as_input(atom: Any) -> Any:
-        if not (isinstance(atom, core.Literal) and jnp.issubdtype(atom.aval.dtype, jnp.floating)):
+        aval = atom.aval
+        if not (isinstance(atom, core.Literal) and jnp.issubdtype(aval.dtype, jnp.floating)):
             return atom
-        inputs.append(core.Var(atom.aval))
-        numbers.append(np.array(atom.val, atom.aval.dtype))
+        inputs.append(core.Var(aval))
+        numbers.append(np.array(atom.val, aval.dtype))
         return inputs[-1]
 
     equations = [eqn.replace(invars=[as_input(atom) for atom in eqn.invars]) for eqn in jaxpr.eqns]

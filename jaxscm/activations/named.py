@@ -40,7 +40,7 @@ class NamedActivation(AbstractActivation):
 class TwoSlopes(NamedActivation):
     """Slope 1 for x > 0 and another slope for x < 0. These share one closed form."""
 
-    _kinks = (0.0,)
+    _kinks: ClassVar[tuple[float, ...]] = (0.0,)
 
     def _left_slope(self) -> ArrayLike:
         return 0.0

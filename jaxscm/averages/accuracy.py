@@ -41,7 +41,7 @@ def as_resolution(resolution: Any) -> int | None:
 
 def _methods(activations: Sequence[AbstractActivation]) -> set[type]:
     pairs = itertools.combinations_with_replacement(activations, 2)
-    return {type(Scheme(None, _BLIND).method(f, g)) for f, g in pairs}
+    return {type(Scheme(_BLIND).method(f, g)) for f, g in pairs}
 
 
 def is_exact(activations: Sequence[AbstractActivation]) -> bool:
@@ -50,7 +50,7 @@ def is_exact(activations: Sequence[AbstractActivation]) -> bool:
 
 def promised_accuracy(f: AbstractActivation, g: AbstractActivation) -> float:
     """The absolute error that a result may have without a warning."""
-    both_kinked = isinstance(Scheme(None, _BLIND).method(f, g), SplitQuadrature)
+    both_kinked = isinstance(Scheme(_BLIND).method(f, g), SplitQuadrature)
     return by_precision(float64=1e-4 if both_kinked else 1e-6, float32=1e-2)
 
 
@@ -96,7 +96,7 @@ def _terms_needed(structure: Any, leaves: tuple[Any, ...], variance: float, _dty
     for (f, a), (g, b) in itertools.combinations_with_replacement(
         zip(activations, sizes, strict=True), 2
     ):
-        if isinstance(Scheme(None, top).method(f, g), Series):
+        if isinstance(Scheme(top).method(f, g), Series):
             terms = np.maximum(terms, np.arange(top + 1) * a * b)
     negligible = by_precision(float64=1e-9, float32=1e-5)
     return next(rung for rung in LADDER if rung == top or terms[rung:].sum() < negligible)

@@ -36,6 +36,6 @@ def mean_and_slopes(
     inverse_s = jax.lax.rsqrt(1 + std * std)
     powers = jnp.exp(n * jnp.log(std * inverse_s))
     if isinstance(g, erf):  # g′ = 2φ
-        return jnp.zeros_like(std), 2 * even * powers * inverse_s
-    slopes = odd * powers * (1 + n * inverse_s**2) + (n == 0) / 2  # g″ = φ − φ″
+        return jnp.zeros_like(std), 2 * inverse_s * powers * even
+    slopes = powers * odd * (1 + n * inverse_s**2) + (n == 0) / 2  # g″ = φ − φ″
     return _PEAK * std * std * inverse_s, slopes

@@ -84,7 +84,7 @@ def erf_i4(C: Float[Array, "L L"], i: Any, k: Any) -> Float[Array, "L L"]:
     g′ is a Gaussian, so each factor g′(z) only reweights the fields: it takes C to
     C − C_{·z} C_{z·} / (1 + C_zz), with a factor √(2/π) / √(1 + C_zz). What is left is erf's I2.
     """
-    factor = 2 / math.pi
+    factor = jnp.asarray(2 / math.pi)
     for field in (i, k):
         row = C[field]
         widened = 1 + row[field]

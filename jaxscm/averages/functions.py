@@ -39,7 +39,8 @@ def hermite_coefficients(
     variance = as_array("variance", variance, 0)
     valid = require_non_negative("variance", variance)
     largest, finest = accuracy.largest_variance(variance), accuracy.LADDER[-1]
-    return checked_average(_coefficients, (g, variance), [g], largest, valid, order, finest)
+    padded = checked_average(_coefficients, (g, variance), [g], largest, valid, order, finest)
+    return padded[: order + 1]
 
 
 def i2(
@@ -99,7 +100,7 @@ def checked_average(
     exact = order is None and accuracy.is_exact(activations)
 
     def attempt(rung: int) -> tuple[tuple[Any, Array], int | None]:
-        value, error = _with_error(average, Scheme(order, rung), exact, arguments)
+        value, error = _with_error(average, Scheme.of(rung, order), exact, arguments)
         # Refining one average is cheap, so aim well below the promise.
         aim = promised * by_precision(float64=1e-3, float32=1e-1)
         seen = concrete(error)
@@ -117,7 +118,7 @@ def checked_average(
     return _unless_invalid(value, valid)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 2))
 def _with_error(
     average: Callable[..., Any], scheme: Scheme, exact: bool, arguments: tuple[Any, ...]
 ) -> tuple[Any, Scalar]:
@@ -157,8 +158,8 @@ def _on_covariance(
 
 
 def _coefficients(scheme: Scheme, g: AbstractActivation, variance: Scalar) -> Array:
-    assert scheme.order is not None
-    return expand(g, variance[None], scheme.order + 1, scheme.resolution, by_parts=False).values[0]
+    values = expand(g, variance[None], scheme.room + 1, scheme.resolution, by_parts=False).values[0]
+    return values * (np.arange(scheme.room + 1) <= scheme.order)
 
 
 def _outer_pair(scheme: Scheme, f: AbstractActivation, g: AbstractActivation, C: Array) -> Moments:

@@ -1,9 +1,10 @@
 """The one place that picks a method for a pair of activations."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 from jaxtyping import Array
 
 from jaxscm.activations.base import AbstractActivation
@@ -14,17 +15,26 @@ from jaxscm.averages.quadrature import SplitQuadrature
 from jaxscm.averages.series import Series
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scheme:
     """How finely to average.
 
-    `order` forces the paper's series with that many terms. `resolution` is the length of a series
-    that is chosen automatically, and sets the density of every grid.
+    `resolution` is the length of a series that is chosen automatically, and sets the density of
+    every grid. `order` forces the paper's series. It is traced, and masks a series of `room` terms,
+    so that a study of many orders compiles once.
     """
 
-    order: int | None
-    resolution: int
-    by_parts: bool = True
+    resolution: int = field(metadata={"static": True})
+    order: Any = None
+    room: int = field(default=0, metadata={"static": True})
+    by_parts: bool = field(default=True, metadata={"static": True})
+
+    @classmethod
+    def of(cls, resolution: int, order: int | None) -> "Scheme":
+        return cls(
+            resolution, order, 0 if order is None else max(32, 1 << (order - 1).bit_length())
+        )
 
     def finer(self) -> "Scheme":
         """A scheme to check this one against. It integrates g itself, so a wrong g′ shows."""
@@ -35,7 +45,7 @@ class Scheme:
 
     def method(self, f: AbstractActivation, g: AbstractActivation) -> PairMethod:
         if self.order is not None:
-            return Series(self.order, self.resolution, self.by_parts)
+            return Series(self.room, self.resolution, self.by_parts, self.order)
         if (exact := closed_form(f, g)) is not None:
             return exact
         if len(f.kinks) and len(g.kinks):

@@ -22,7 +22,7 @@ class NetworkAverages(eqx.Module):
 
     student: AbstractActivation
     teacher: AbstractActivation
-    scheme: Scheme = eqx.field(static=True)
+    scheme: Scheme
     teacher_units: Any
     teacher_i2: Float[Array, "M M"]
 

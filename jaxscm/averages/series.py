@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,29 +22,33 @@ class Series:
     ⟨f″ g⟩  = Σ_{n < N} ρⁿ √(n+1) d_{n+1} b_n / σ_x
     """
 
-    order: int
+    terms: int
     resolution: int
-    by_parts: bool = True
+    by_parts: bool
+    order: Any = None  # N, if it is less than `terms`. May be traced.
 
     def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Expansion:
-        return expand(g, variance, self.order + 1, self.resolution, self.by_parts)
+        return expand(g, variance, self.terms + 1, self.resolution, self.by_parts)
 
     def moments(
         self, f: object, g: object, x: Expansion, y: Expansion, covariance: Scalar
     ) -> Moments:
         # A little room past ±1 keeps the rates smooth at the learned state, yet cannot overflow.
-        bound = 1 + 1 / self.order
+        bound = 1 + 1 / self.terms
         rho = jnp.clip(covariance / (x.std * y.std), -bound, bound)
-        bends = x.slopes[1:] * np.sqrt(np.arange(1, self.order + 1))
-        products = x.values * y.values
+        n = np.arange(self.terms)
+
+        def total(terms: Float[Array, " terms"]) -> Scalar:
+            return power_series(terms if self.order is None else terms * (n < self.order), rho)
+
         return Moments(
-            values=products[0] + rho * power_series(products[1:], rho),
-            slopes=power_series(x.slopes[:-1] * y.slopes[:-1], rho),
-            curvature=power_series(bends * y.values[:-1], rho) / x.std,
+            values=x.values[0] * y.values[0] + rho * total(x.values[1:] * y.values[1:]),
+            slopes=total(x.slopes[:-1] * y.slopes[:-1]),
+            curvature=total(np.sqrt(n + 1) * x.slopes[1:] * y.values[:-1]) / x.std,
         )
 
     def size(self, f: AbstractActivation, g: AbstractActivation) -> int:
-        return self.order
+        return self.terms
 
 
 def power_series(terms: Float[Array, " n"], rho: Scalar) -> Scalar:

@@ -14,6 +14,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix
 from jaxtyping import Array, Float, Int
 
 from jaxscm._precision import epsilon
@@ -36,7 +37,7 @@ def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
         return None
     if not issubclass(solver_type, diffrax.AbstractERK):
         return 0.7 * 2
-    tableau = solver_type.tableau
+    tableau: Any = solver_type.tableau
     z = -np.arange(0.01, 30, 0.01)
     stages = [z]
     for row in tableau.a_lower:
@@ -51,16 +52,13 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     The radius comes from a power iteration every few steps, since the Jacobian changes slowly.
     """
 
-    rtol: Float[Array, ""]
-    atol: Float[Array, ""]
+    rtol: float
+    atol: float
     largest: Float[Array, ""]
     field: Callable[[Any, Rows, Any], Rows] = eqx.field(static=True)
     reach: float | None = eqx.field(static=True)
-
-    @property
-    def norm(self) -> Callable[[Any], Array]:
-        # The largest entry, not the mean: in a wide network few entries may be moving.
-        return lambda y: jnp.abs(y).max()
+    # The largest entry, not the mean: in a wide network few entries may be moving.
+    norm: Callable[[Any], Array] = eqx.field(static=True, default=optimistix.max_norm)
 
     @property
     def _error_control(self) -> diffrax.PIDController:

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -73,4 +74,16 @@ class Curve(eqx.Module):
             f"Curve({self.scenario.student!r} learns {self.scenario.teacher!r}, K={K}, M={M}, "
             f"{len(alpha)} times from α={alpha[0]:g} to {alpha[-1]:g}, ε_g {errors}, "
             f"status={Status(int(status)).name}, truncation_error={error:.1e})"
+        )
+
+
+def require_single(curve: Curve) -> None:
+    """Files and plots take one finished curve at a time."""
+    if not isinstance(curve, Curve):
+        raise ValueError(f"Expected a Curve from jaxscm.solve, got {type(curve).__name__}.")
+    if isinstance(curve.eps_g, jax.core.Tracer):
+        raise ValueError("This curve is traced; return it from jit, vmap or grad first.")
+    if curve.eps_g.ndim != 1:
+        raise ValueError(
+            "This is a batch of curves; pick one by jax.tree.map(lambda x: x[i], ...)."
         )

@@ -32,9 +32,8 @@ _PROBES = np.concatenate([[0], np.geomspace(1e-4, 0.5, 10)])
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything that changes the compiled program."""
+    """The options that change the compiled program."""
 
-    scheme: Scheme
     solver: diffrax.AbstractSolver
     adjoint: diffrax.AbstractAdjoint
     rtol: float
@@ -77,6 +76,7 @@ def _field(t: Any, y: Rows, system: _System) -> Rows:
 @functools.partial(jax.jit, static_argnums=0)
 def integrate(
     plan: Plan,
+    scheme: Scheme,
     scenario: Scenario,
     start: State,
     alpha: Float[Array, " time"],
@@ -84,7 +84,7 @@ def integrate(
     valid: Bool[Array, ""] | None,
 ) -> Outcome:
     start = start._symmetrized()
-    averages = equations.averages_for(scenario, plan.scheme)
+    averages = equations.averages_for(scenario, scheme)
     system = _System(scenario, averages, None if plan.trains_v else start.v)
     t0, y0, asked = start.alpha, system.pack(start), alpha
     if valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.
@@ -106,7 +106,7 @@ def integrate(
     states = jax.vmap(system.unpack)(alpha, ys[:n])
     eps_g = bounded_vmap(system.eps_g, averages.size(len(y0)))(alpha, ys[:n])
     probed = jnp.append(probes, final_t), jnp.concatenate([ys[n:], final_y[None]])
-    error, unresolved = _errors(plan.scheme, *jax.lax.stop_gradient((system, *probed)))
+    error, unresolved = _errors(scheme, *jax.lax.stop_gradient((system, *probed)))
 
     status = jnp.select(
         [
@@ -164,7 +164,7 @@ def _run(
     largest, first_step = jax.lax.stop_gradient((RUNAWAY * scale, first_step))
     event = None
     if until is not None:
-        newton = optimistix.Newton(rtol=epsilon() ** 0.6, atol=epsilon() ** 0.6)
+        newton: Any = optimistix.Newton(rtol=epsilon() ** 0.6, atol=epsilon() ** 0.6)
         event = diffrax.Event(lambda t, y, args, **_: args.eps_g(t, y) / until - 1, newton)
     return diffrax.diffeqsolve(
         diffrax.ODETerm(_field),
@@ -176,7 +176,11 @@ def _run(
         system,
         saveat=diffrax.SaveAt(subs=(diffrax.SubSaveAt(ts=times), diffrax.SubSaveAt(t1=True))),
         stepsize_controller=StableController(
-            plan.rtol, plan.atol, largest, _field, stable_reach(type(plan.solver))
+            rtol=plan.rtol,
+            atol=plan.atol,
+            largest=largest,
+            field=_field,
+            reach=stable_reach(type(plan.solver)),
         ),
         adjoint=plan.adjoint,
         event=event,

@@ -4,6 +4,8 @@ Two units that the scenario treats alike part only as fast as their first differ
 after the start all overlaps are of order one, so a difference near the rounding error is lost.
 """
 
+from typing import Any
+
 import numpy as np
 
 from jaxscm._errors import SeedWarning, warn
@@ -43,7 +45,7 @@ def warn_of_lost_seed(scenario: Scenario, start: State, final: State) -> None:
 
 def _overlaps_and_weights(scenario: Scenario, state: State) -> np.ndarray | None:
     """C, with the second-layer weights as one more column."""
-    u = np.ones(len(scenario.T)) if scenario.teacher_v is None else scenario.teacher_v
+    u: Any = np.ones(len(scenario.T)) if scenario.teacher_v is None else scenario.teacher_v
     Q, R, T, v, u = values = [concrete(x) for x in (state.Q, state.R, scenario.T, state.v, u)]
     if any(value is None for value in values):
         return None

@@ -35,7 +35,7 @@ from jaxscm.dynamics.validation import (
 
 MAX_TIMES = 10**6
 MAX_OUTPUT_NUMBERS = 5 * 10**7
-_SOLVER = diffrax.Tsit5()
+_SOLVER = diffrax.Dopri8()
 _ADJOINT = diffrax.RecursiveCheckpointAdjoint()
 
 
@@ -72,7 +72,7 @@ def solve(
         until: stop where ε_g falls to this value. `final` is the state there.
         throw: if False, a failed run returns the part that it reached, and `status` says why.
         progress: show a progress bar.
-        solver, adjoint: diffrax objects; `Tsit5` and `RecursiveCheckpointAdjoint` by default.
+        solver, adjoint: diffrax objects; `Dopri8` and `RecursiveCheckpointAdjoint` by default.
             Forward-mode derivatives need `adjoint=diffrax.ForwardMode()`.
 
     Raises:
@@ -95,11 +95,12 @@ def solve(
     solver, adjoint = _as_diffrax(solver, adjoint)
     # A traced rate may be swept or differentiated away from zero.
     trains_v = isinstance(scenario.eta_v, jax.core.Tracer) or bool(concrete(scenario.eta_v))
+    plan = Plan(solver, adjoint, rtol, atol, max_steps, trains_v, progress)
     activations = scenario.student, scenario.teacher
+    undecided = None if valid is True else valid
 
     def attempt(rung: int) -> tuple[tuple[Outcome, int], int | None]:
-        plan = Plan(Scheme(order, rung), solver, adjoint, rtol, atol, max_steps, trains_v, progress)
-        outcome = integrate(plan, scenario, start, alpha, until, None if valid is True else valid)
+        outcome = integrate(plan, Scheme.of(rung, order), scenario, start, alpha, until, undecided)
         if resolution is not None or concrete(outcome.results["status"]) != Status.INACCURATE:
             return (outcome, rung), None
         reached = float(outcome.largest_variance)
@@ -165,7 +166,7 @@ def _as_tolerances(rtol: Any, atol: Any) -> tuple[float, float]:
 
 def _as_diffrax(solver: Any, adjoint: Any) -> tuple[Any, Any]:
     if not isinstance(solver, diffrax.AbstractAdaptiveSolver | None):
-        raise ValueError("solver must be an adaptive diffrax solver, such as diffrax.Dopri8().")
+        raise ValueError("solver must be an adaptive diffrax solver, such as diffrax.Tsit5().")
     if not isinstance(adjoint, diffrax.AbstractAdjoint | None):
         raise ValueError("adjoint must be a diffrax adjoint, such as diffrax.ForwardMode().")
     return solver or _SOLVER, adjoint or _ADJOINT

@@ -1,0 +1,5 @@
+import sys
+
+from jaxscm.cli import main
+
+sys.exit(main())

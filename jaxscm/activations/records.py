@@ -1,0 +1,55 @@
+"""Activations as plain data, for files."""
+
+import json
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.activations.named import BY_NAME, NamedActivation
+
+_SAMPLED_AT = np.linspace(-8, 8, 161)
+
+
+class StoredActivation(AbstractActivation):
+    """What a file remembers of a user's function. Files hold no code, so it cannot be called."""
+
+    _record: str = eqx.field(static=True)
+
+    @property
+    def name(self) -> str:
+        return json.loads(self._record)["name"]
+
+    @property
+    def kinks(self) -> Float[np.ndarray, " kinks"]:
+        return np.array(json.loads(self._record)["kinks"], float)
+
+    def _jumps(self) -> Float[np.ndarray, " kinks"]:
+        return np.zeros_like(self.kinks)
+
+    def _apply(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        raise ValueError(
+            f"The custom activation {self.name!r} came from a file, which holds no code; "
+            "supply the function again with scenario.replace(student=..., teacher=...)."
+        )
+
+    def __repr__(self) -> str:
+        return f"StoredActivation({self.name})"
+
+
+def to_record(g: AbstractActivation) -> dict[str, Any]:
+    if isinstance(g, StoredActivation):
+        return json.loads(g._record)
+    if isinstance(g, NamedActivation):
+        parameters = {key: value.tolist() for key, value in g._parameters().items()}
+        return {"kind": "named", "name": g.name, "parameters": parameters}
+    table = {"x": _SAMPLED_AT.tolist(), "g": g(_SAMPLED_AT).tolist()}
+    return {"kind": "custom", "name": g.name, "kinks": g.kinks.tolist(), **table}
+
+
+def from_record(record: dict[str, Any]) -> AbstractActivation:
+    if record["kind"] == "named":
+        return BY_NAME[record["name"]](**record["parameters"])
+    return StoredActivation(json.dumps(record))

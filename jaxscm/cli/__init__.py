@@ -1,0 +1,52 @@
+"""The `jaxscm` command. Its flags are public, and its Python names are not."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from jaxscm._errors import SolveError
+from jaxscm._version import __version__
+from jaxscm.cli.reproduce import reproduce
+from jaxscm.cli.solve import examples, solve
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (solve, examples, reproduce):
+    app.command()(command)
+
+# Typer bundles or imports Click, depending on its version, and exports only this subclass.
+_UsageError: Any = typer.BadParameter.__base__
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Learning curves of two-layer networks under on-line SGD."""
+    if version or context.invoked_subcommand is None:
+        print(f"jaxscm {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Returns 0, or 1 for a run that failed, or 2 for bad input. Each message is one line."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        try:
+            return app(arguments, prog_name="jaxscm", standalone_mode=False) or 0
+        except _UsageError as error:
+            _complain("error", f"{error.format_message()} See --help.")
+        except ValueError as error:
+            _complain("error", error)
+        except OSError as error:
+            _complain("error", f"{error.filename}: {error.strerror}." if error.filename else error)
+        except SolveError as error:
+            _complain("error", str(error).replace("throw=False", "--no-throw"))
+            return 1
+    return 2
+
+
+def _complain(level: str, message: object) -> None:
+    print(f"{level}: {' '.join(str(message).split())}", file=sys.stderr)

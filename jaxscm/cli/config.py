@@ -1,0 +1,82 @@
+"""Reading the settings of a run from TOML."""
+
+import codecs
+import tomllib
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from jaxscm._inputs import unknown
+from jaxscm.dynamics.scenario import RATES
+
+FORMAT_VERSION = 1
+MAX_BYTES = 20 * 2**20
+
+SECTIONS = {
+    "scenario": ("student", "teacher", "T", "M", "small_eta", "teacher_v", *RATES),
+    "start": ("Q", "R", "v", "K", "seed", "overlap", "dim", "norm"),
+    "solve": (
+        *("alpha", "alpha_max", "points", "until"),
+        *("order", "resolution", "rtol", "atol", "max_steps"),
+    ),
+}
+_HOME = {key: section for section, keys in SECTIONS.items() for key in keys}
+_KEYS = {key.lower(): key for key in _HOME}
+
+Config = dict[str, Any]
+
+
+def example_texts() -> dict[str, str]:
+    files = sorted((resources.files(__package__) / "examples").iterdir(), key=lambda f: f.name)
+    return {file.name.removesuffix(".toml"): file.read_text("utf-8") for file in files}
+
+
+def example_text(name: str) -> str:
+    texts = example_texts()
+    if (text := texts.get(name.strip().lower().replace("_", "-"))) is None:
+        raise unknown("example", name, texts)
+    return text
+
+
+def read_file(path: Path) -> Config:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is past the limit of {MAX_BYTES >> 20} MiB for a scenario file.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        # No valid key or value goes beyond ASCII, so a comment in any encoding does no harm.
+        return parse(data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def parse(text: str) -> Config:
+    """The keys of all sections in one dict."""
+    try:
+        document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ValueError(
+            f"Not valid TOML: {error}. `jaxscm examples gelu-learns-swish` prints a sample."
+        ) from None
+    if (version := document.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ValueError(f"format_version is {version!r}; this jaxscm reads {FORMAT_VERSION}.")
+    config: Config = {}
+    for heading, table in document.items():
+        section = heading.lower()
+        if not isinstance(table, dict):
+            if section in SECTIONS:
+                raise ValueError(f"{heading} must be a section; write [{section}] on its own line.")
+            section, table = "", {heading: table}
+        elif section not in SECTIONS:
+            raise unknown("section", heading, SECTIONS)
+        for written, value in table.items():
+            key = _KEYS.get(written.lower().replace("-", "_"))
+            if key is None:
+                raise unknown("key", written, SECTIONS.get(section, ("format_version", *_HOME)))
+            if _HOME[key] != section:
+                raise ValueError(f"{written!r} is in the wrong place; move it to [{_HOME[key]}].")
+            if key in config:
+                raise ValueError(f"{key!r} is given twice; keep one.")
+            config[key] = value
+    return config

@@ -1,0 +1,95 @@
+"""From the settings of a run to the arguments of `solve`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxscm._inputs import as_count, as_floats, unknown
+from jaxscm.cli.config import SECTIONS, Config
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.solve import MAX_TIMES
+from jaxscm.dynamics.starts import graded_teacher, isotropic_teacher, random_start, saad_solla_start
+from jaxscm.dynamics.state import State
+
+_TEACHERS = {"isotropic": isotropic_teacher, "graded": graded_teacher}
+# Two ways to say the same thing. A run may use only one of them.
+_RIVALS = [
+    ({"Q", "R"}, {"seed", "overlap", "dim", "norm"}),
+    ({"overlap"}, {"dim", "norm"}),
+    ({"alpha"}, {"alpha_max", "points"}),
+]
+
+
+class Problem(NamedTuple):
+    scenario: Scenario
+    start: State
+    alpha: Any
+    options: dict[str, Any]
+
+
+def override(config: Config, flags: Config) -> Config:
+    """A flag replaces its own key, and any other way of saying the same thing."""
+    dropped: set[str] = set()
+    for one, other in _RIVALS:
+        dropped |= (other if one & flags.keys() else set()) | (
+            one if other & flags.keys() else set()
+        )
+    return {key: value for key, value in config.items() if key not in dropped} | flags
+
+
+def build(config: Config) -> Problem:
+    for one, other in _RIVALS:
+        if (these := one & config.keys()) and (those := other & config.keys()):
+            raise ValueError(f"{min(these)} and {min(those)} contradict each other; keep one.")
+    scenario = _scenario(config)
+    options = _pick(config, *SECTIONS["solve"])
+    alpha, end, points = (options.pop(key, None) for key in ("alpha", "alpha_max", "points"))
+    if alpha is None:
+        end = as_floats("alpha_max", 100 if end is None else end, 0)
+        if end <= 0:
+            raise ValueError(f"alpha_max must be above 0, got {end:g}.")
+        alpha = np.linspace(
+            0, end, as_count("points", 401 if points is None else points, MAX_TIMES, 2)
+        )
+    return Problem(scenario, _start(config, scenario), alpha, options)
+
+
+def _pick(config: Config, *keys: str) -> Config:
+    return {key: config[key] for key in keys if key in config}
+
+
+def _scenario(config: Config) -> Scenario:
+    if "student" not in config:
+        raise ValueError("No student is given; use --student, a TOML file or --example.")
+    arguments = _pick(config, *SECTIONS["scenario"])
+    M, T = arguments.pop("M", None), arguments.pop("T", "isotropic")
+    if isinstance(T, str):
+        if (teacher := _TEACHERS.get(T.strip().lower())) is None:
+            raise unknown("kind of T", T, _TEACHERS)
+        width = as_floats("R", config["R"], 2).shape[1] if "R" in config else config.get("K", 2)
+        T = teacher(width if M is None else M)
+    scenario = Scenario(T=T, **{"teacher": config["student"]} | arguments)
+    if M not in (None, len(scenario.T)):
+        raise ValueError(f"M is {M!r} but T has {len(scenario.T)} rows; leave M out or change T.")
+    return scenario
+
+
+def _start(config: Config, scenario: Scenario) -> State:
+    M = len(scenario.T)
+    K, seed = config.get("K", M), as_count("seed", config.get("seed", 0), 2**31 - 1, least=0)
+    if "Q" in config and "R" in config:
+        start = State(config["Q"], config["R"])
+        if "K" in config and len(start.Q) != K:
+            raise ValueError(
+                f"K is {K!r} but Q has {len(start.Q)} rows; leave K out, or give a seed to draw "
+                "a random start."
+            )
+    elif "Q" in config or "R" in config:
+        raise ValueError("Only one of Q and R is given; give both, or neither for a random start.")
+    elif "overlap" in config:
+        start = saad_solla_start(K, M, key=seed, overlap=config["overlap"])
+    else:
+        start = random_start(
+            K, scenario.T, key=seed, **{"dim": 10_000} | _pick(config, "dim", "norm")
+        )
+    return State(start.Q, start.R, config.get("v"))

@@ -1,0 +1,1 @@
+"""Datasets and files. Internal: `jaxscm` exports the public names."""

@@ -1,0 +1,44 @@
+"""Writing a file so that it is either complete or left as it was."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"The first argument must be a path, got {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+def writable(path: PathLike) -> Path:
+    """The file that `path` means, if it can be written."""
+    target = as_path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"Cannot write {path}: it is a folder or a device; give a file name.")
+    if not target.parent.is_dir():
+        raise ValueError(f"Cannot write {path}: its folder does not exist; create it first.")
+    if not all(os.access(part, os.W_OK) for part in (target.parent, target) if part.exists()):
+        raise ValueError(f"Cannot write {path}: permission denied; choose another place.")
+    return target
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yields a path to write to, which takes the place of `path` if all goes well."""
+    target = writable(path)
+    draft = target.with_name(f".jaxscm-{uuid.uuid4().hex}{as_path(path).suffix}")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
