@@ -22,7 +22,7 @@ from jaxscm.averages.series import Series
 Result = TypeVar("Result")
 
 # Few rungs, since each is a separate compilation.
-LADDER = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+LADDER = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
 MAX_RESOLUTION = 4096
 MAX_ORDER = 1024
 # Taken when nothing can be inspected, and the least that split quadrature starts from.

@@ -38,7 +38,7 @@ def hermite_coefficients(
     order = as_count("order", order, accuracy.MAX_ORDER, least=0)
     variance = as_array("variance", variance, 0)
     valid = require_non_negative("variance", variance)
-    largest, finest = accuracy.largest_variance(variance), accuracy.LADDER[-1]
+    largest, finest = accuracy.largest_variance(variance), accuracy.MAX_ORDER
     padded = checked_average(_coefficients, (g, variance), [g], largest, valid, order, finest)
     return padded[: order + 1]
 

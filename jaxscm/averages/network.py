@@ -9,9 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._batching import bounded_vmap
+from jaxscm._precision import FULL
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.methods import Scheme, i4_method
 from jaxscm.averages.pair import Moments, PairMethod, i3_of_pair
+
+# Up to this many units, one fused loop over all triples is faster than a matrix product.
+_NARROW = 12
 
 
 class NetworkAverages(eqx.Module):
@@ -59,6 +63,16 @@ class NetworkAverages(eqx.Module):
         over_b = jax.vmap(over_a, in_axes=(None, 0, 0))
         over_i = jax.vmap(over_b, in_axes=(0, 0, None))
         return over_i(pairs, C[: len(pairs.values)], C)
+
+    def summed_i3(
+        self, pairs: Moments, C: Float[Array, "L L"], weights: Float[Array, " L"]
+    ) -> Float[Array, "K L"]:
+        """Σ_a weights_a I3[i, b, a]."""
+        if len(C) <= _NARROW:
+            return jnp.sum(self.i3(pairs, C) * weights, axis=-1)
+        # I3 is linear in C, so the sum is a matrix product and needs no K × L × L array.
+        curvature = jnp.sum(pairs.curvature * weights, axis=-1, keepdims=True)
+        return curvature * C[: len(curvature)] + jnp.dot(pairs.slopes * weights, C, precision=FULL)
 
     def summed_i4(self, C: Float[Array, "L L"], weights: Float[Array, " L"]) -> Float[Array, "K K"]:
         """Σ_ab weights_a weights_b I4[i, k, a, b], computed for i ≤ k only."""

@@ -14,7 +14,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optimistix
 from jaxtyping import Array, Float, Int
 
 from jaxscm._precision import epsilon
@@ -54,11 +53,10 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
 
     rtol: float
     atol: float
+    norm: Callable[[Any], Array]
     largest: Float[Array, ""]
     field: Callable[[Any, Rows, Any], Rows] = eqx.field(static=True)
     reach: float | None = eqx.field(static=True)
-    # The largest entry, not the mean: in a wide network few entries may be moving.
-    norm: Callable[[Any], Array] = eqx.field(static=True, default=optimistix.max_norm)
 
     @property
     def _error_control(self) -> diffrax.PIDController:

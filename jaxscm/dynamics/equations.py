@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.network import NetworkAverages
+from jaxscm.averages.pair import i3_of_pair
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, covariance, symmetric, unchecked_state
 
@@ -26,7 +27,7 @@ def derivatives(scenario: Scenario, averages: NetworkAverages, state: State) -> 
     C, w = covariance(Q, R, symmetric(scenario.T)), scenario._signed_weights(v)
     pairs = averages.pairs(Q, R)
 
-    delta_z = v[:, None] * jnp.sum(averages.i3(pairs, C) * w, axis=-1)
+    delta_z = v[:, None] * averages.summed_i3(pairs, C, w)
     delta_x, delta_y = delta_z[:, :K], delta_z[:, K:]
     dR = eta * delta_y - (decay + scenario.drift) * R
     dQ = eta * (delta_x + delta_x.T) - 2 * decay * Q
@@ -53,6 +54,9 @@ def disagreement(
     C, w = covariance(Q, R, scenario.T), scenario._signed_weights(v)
     ours, theirs = one.pairs(Q, R), other.pairs(Q, R)
     i2 = jnp.outer(w, w) * (one.i2(ours) - other.i2(theirs))
-    i3 = v[:, None, None] * w * one.i3(jax.tree.map(jnp.subtract, ours, theirs), C)
-    gaps = i2, i2.sum() / 2, i3, i3.sum(axis=-1)
-    return jnp.max(jnp.array([jnp.abs(gap).max() for gap in gaps]))
+    gap = jax.tree.map(jnp.subtract, ours, theirs)
+    # I3 sees its middle field only through the outer two, so those two cases stand for all.
+    K, norms = len(Q), jnp.diagonal(C)
+    first, last = i3_of_pair(gap, norms[:K, None], C[:K]), i3_of_pair(gap, C[:K], norms)
+    i3 = jnp.stack([w * first, w * last, one.summed_i3(gap, C, w)]) * v[:, None]
+    return jnp.maximum(jnp.abs(i3).max(), jnp.maximum(jnp.abs(i2).max(), jnp.abs(i2.sum() / 2)))

@@ -178,6 +178,7 @@ def _run(
         stepsize_controller=StableController(
             rtol=plan.rtol,
             atol=plan.atol,
+            norm=optimistix.max_norm,  # Not the mean: in a wide network, few entries may move.
             largest=largest,
             field=_field,
             reach=stable_reach(type(plan.solver)),
@@ -209,8 +210,7 @@ def _errors(
         def at(t: Scalar, y: Rows) -> Scalar:
             return equations.disagreement(scenario, system.averages, reference, system.unpack(t, y))
 
-        K, columns = ys.shape[1:]
-        return bounded_vmap(at, reference.size(K) + K * columns**2)(times, ys).max()
+        return bounded_vmap(at, reference.size(ys.shape[1]))(times, ys).max()
 
     unresolved = accuracy.SAFETY * gap_to(scheme.finer())
     if scheme.order is None:

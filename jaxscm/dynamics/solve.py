@@ -167,6 +167,10 @@ def _as_tolerances(rtol: Any, atol: Any) -> tuple[float, float]:
 def _as_diffrax(solver: Any, adjoint: Any) -> tuple[Any, Any]:
     if not isinstance(solver, diffrax.AbstractAdaptiveSolver | None):
         raise ValueError("solver must be an adaptive diffrax solver, such as diffrax.Tsit5().")
-    if not isinstance(adjoint, diffrax.AbstractAdjoint | None):
-        raise ValueError("adjoint must be a diffrax adjoint, such as diffrax.ForwardMode().")
+    # Solving backwards in time, as BacksolveAdjoint does, is unstable for these equations.
+    usable = diffrax.RecursiveCheckpointAdjoint | diffrax.ForwardMode | diffrax.DirectAdjoint
+    if not isinstance(adjoint, usable | None):
+        raise ValueError(
+            "adjoint must be diffrax.RecursiveCheckpointAdjoint(), ForwardMode() or DirectAdjoint()."
+        )
     return solver or _SOLVER, adjoint or _ADJOINT
