@@ -16,7 +16,7 @@ Function = Callable[[np.ndarray], np.ndarray]
 def make_solver(
     student: Function, teacher: Function, T: np.ndarray, order: int
 ) -> Callable[..., np.ndarray]:
-    """A function (Q, R, alpha, method, rtol) that returns [Q | R] at each α, without the η² term."""
+    """A function (Q, R, alpha, method, rtol) that returns [Q | R] at each α, for small η."""
     z, weights = hermegauss(order + 12)
     basis = np.ones((order + 2, len(z)))
     basis[1] = z
@@ -27,7 +27,9 @@ def make_solver(
     once = np.arange(1.0, order + 1)
     twice = np.sqrt(once * (once + 1))
 
-    def solve(Q: np.ndarray, R: np.ndarray, alpha: np.ndarray, method: str, rtol: float) -> np.ndarray:
+    def solve(
+        Q: np.ndarray, R: np.ndarray, alpha: np.ndarray, method: str, rtol: float
+    ) -> np.ndarray:
         K, M = R.shape
         C = np.block([[Q, R], [R.T, T]])
         b = np.vstack([np.empty((K, order + 2)), teacher_coefficients])

@@ -1,5 +1,3 @@
-import sys
+from jaxscm.cli import run
 
-from jaxscm.cli import main
-
-sys.exit(main())
+run()

@@ -1,13 +1,15 @@
 """Plots of curves.
 
-Each function takes one curve, a list of curves, or a dict from labels to curves. Matplotlib is
-imported on first use, and its global settings are left alone.
+Each function takes one curve, a list of curves, a batch from `jax.vmap`, or a dict from labels to
+curves. Matplotlib is imported on first use, and its global settings are left alone.
 """
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxscm._inputs import show
@@ -156,6 +158,8 @@ def _labelled(curves: Curves) -> list[tuple[str | None, Curve]]:
     """Curves without labels are named after whatever differs between them."""
     if isinstance(curves, Mapping):
         listed = list(curves.values())
+    elif isinstance(curves, Curve) and curves.eps_g.ndim == 2:
+        listed = [jax.tree.map(operator.itemgetter(n), curves) for n in range(len(curves.eps_g))]
     else:
         listed = list(curves) if isinstance(curves, Sequence) else [curves]
     if not listed:

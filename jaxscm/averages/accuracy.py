@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -20,6 +20,13 @@ from jaxscm.averages.quadrature import SplitQuadrature
 from jaxscm.averages.series import Series
 
 Result = TypeVar("Result")
+
+
+class Attempt(NamedTuple, Generic[Result]):
+    result: Result
+    error: float = 0.0
+    wanted: int | None = None  # A guess at the resolution needed, or None if this one will do.
+
 
 # Few rungs, since each is a separate compilation.
 LADDER = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
@@ -64,26 +71,32 @@ def first_resolution(
     activations: Sequence[AbstractActivation], variance: float | None, order: int | None
 ) -> int:
     """A guess that usually needs no second try. `variance` is the largest, or None if traced."""
-    methods = _methods(activations)
-    least = _BLIND if order is not None or SplitQuadrature in methods else LADDER[0]
-    least = max(least, next(rung for rung in LADDER if rung >= (order or 0)))
-    if Series not in methods and order is None:
-        return least
     leaves, structure = jax.tree.flatten(tuple(activations))
-    values = [concrete(leaf) for leaf in leaves]
-    if variance is None or any(value is None for value in values):
-        return max(least, _BLIND)
+    values = [value for value in map(concrete, leaves) if value is not None]
+    least = LADDER[0] if order is None else _rung_from(max(order, _BLIND))
+    if variance is None or len(values) < len(leaves):
+        return least if is_exact(activations) and order is None else max(least, _BLIND)
     # Rounding the variance up makes repeated calls a cache hit.
     variance = 2 ** (math.ceil(4 * math.log2(max(variance, 0.25))) / 4)
-    key = tuple((x.tobytes(), x.dtype, x.shape) for x in values if x is not None)
-    return max(least, _terms_needed(structure, key, variance, dtype()))
+    key = tuple((x.tobytes(), x.dtype, x.shape) for x in values)
+    return max(least, _needed(structure, key, variance, dtype()))
+
+
+def _rung_from(resolution: int) -> int:
+    return next((rung for rung in LADDER if rung >= resolution), LADDER[-1])
 
 
 @functools.lru_cache(maxsize=256)
-def _terms_needed(structure: Any, leaves: tuple[Any, ...], variance: float, _dtype: Any) -> int:
-    """The first rung at which the tail Σ n |a_n b_n| of every series in use is negligible."""
+def _needed(structure: Any, leaves: tuple[Any, ...], variance: float, _dtype: Any) -> int:
     activations = structure.unflatten(np.frombuffer(x, t).reshape(shape) for x, t, shape in leaves)
-    top = LADDER[-1]
+    methods = _methods(activations)
+    terms = _terms_needed(activations, variance) if Series in methods else LADDER[0]
+    return max(terms, _BLIND) if SplitQuadrature in methods else terms
+
+
+def _terms_needed(activations: Sequence[AbstractActivation], variance: float) -> int:
+    """The first rung at which the tail Σ n |a_n b_n| of every series in use is negligible."""
+    top = LADDER[-2]  # The last rung is costly, so only a failed try leads there.
     x = math.sqrt(variance) * even_rule(top)[0]
     sizes = []
     for g in activations:
@@ -102,17 +115,14 @@ def _terms_needed(structure: Any, leaves: tuple[Any, ...], variance: float, _dty
     return next(rung for rung in LADDER if rung == top or terms[rung:].sum() < negligible)
 
 
-def refine(attempt: Callable[[int], tuple[Result, int | None]], resolution: int) -> Result:
-    """Climb the ladder until an attempt asks for no more, or the ladder ends.
-
-    `attempt(resolution)` returns its result, and None or the resolution it guesses it needs.
-    """
+def refine(attempt: Callable[[int], Attempt[Result]], resolution: int) -> tuple[Result, int]:
+    """Climb the ladder until an attempt is good enough, or cannot become so."""
     while True:
-        result, wanted = attempt(resolution)
-        if wanted is None or resolution >= LADDER[-1]:
-            return result
-        wanted = min(max(wanted, 2 * resolution), LADDER[-1])
-        resolution = next(rung for rung in LADDER if rung >= wanted)
+        result, error, wanted = attempt(resolution)
+        # The last rung gains a few digits at best, which will not save a kink or a huge norm.
+        if wanted is None or resolution >= LADDER[-1 if error < 1e-4 else -2]:
+            return result, resolution
+        resolution = _rung_from(max(wanted, min(2 * resolution, LADDER[-2]), resolution + 1))
 
 
 def likely_cause(activations: Sequence[AbstractActivation], variance: float) -> str:

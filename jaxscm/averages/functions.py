@@ -99,16 +99,17 @@ def checked_average(
     promised = accuracy.promised_accuracy(activations[0], activations[-1])
     exact = order is None and accuracy.is_exact(activations)
 
-    def attempt(rung: int) -> tuple[tuple[Any, Array], int | None]:
+    # Refining one average is cheap, so aim well below the promise.
+    aim = promised * by_precision(float64=1e-3, float32=1e-1)
+
+    def attempt(rung: int) -> accuracy.Attempt[tuple[Any, Array]]:
         value, error = _with_error(average, Scheme.of(rung, order), exact, arguments)
-        # Refining one average is cheap, so aim well below the promise.
-        aim = promised * by_precision(float64=1e-3, float32=1e-1)
-        seen = concrete(error)
-        retry = resolution is None and seen is not None and not seen <= aim
-        return (value, error), (rung if retry else None)
+        if resolution is not None or (seen := concrete(error)) is None or seen <= aim:
+            return accuracy.Attempt((value, error))
+        return accuracy.Attempt((value, error), float(seen), rung)
 
     first = resolution or accuracy.first_resolution(activations, largest, order)
-    value, error = accuracy.refine(attempt, first)
+    (value, error), _ = accuracy.refine(attempt, first)
     if (seen := concrete(error)) is None and not exact:
         message = "The average has lost accuracy: declare any kinks, or raise `resolution`."
         value = eqx.error_if(value, valid & ~(error <= promised), message)

@@ -1,7 +1,7 @@
 """The Hermite series of Citton, Richert and Biehl (2024), Eq. (3)."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ class Series:
     terms: int
     resolution: int
     by_parts: bool
-    order: Any = None  # N, if it is less than `terms`. May be traced.
+    order: Any = field(default=None, compare=False)  # N, if less than `terms`. May be traced.
 
     def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Expansion:
         return expand(g, variance, self.terms + 1, self.resolution, self.by_parts)

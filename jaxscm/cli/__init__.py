@@ -1,9 +1,11 @@
 """The `jaxscm` command. Its flags are public, and its Python names are not."""
 
+import os
 import sys
 import warnings
 from typing import Annotated, Any
 
+import jaxlib
 import typer
 
 from jaxscm._errors import SolveError
@@ -28,6 +30,15 @@ def _options(
     if version or context.invoked_subcommand is None:
         print(f"jaxscm {__version__}" if version else context.get_help())
         raise typer.Exit
+
+
+def run() -> None:
+    """The entry point of the process, which is ours alone and so may set XLA's flags."""
+    # Compiling is most of a command's time, and XLA's older code generator halves it. Later
+    # versions compile faster, and abort on this flag.
+    if jaxlib.__version__.startswith("0.10."):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    sys.exit(main())
 
 
 def main(arguments: list[str] | None = None) -> int:

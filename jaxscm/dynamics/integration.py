@@ -215,4 +215,4 @@ def _errors(
     unresolved = accuracy.SAFETY * gap_to(scheme.finer())
     if scheme.order is None:
         return unresolved, unresolved
-    return gap_to(scheme.untruncated().finer()) + unresolved, unresolved
+    return accuracy.SAFETY * gap_to(scheme.untruncated().finer()), unresolved

@@ -43,7 +43,7 @@ def report(curve: Curve, largest_variance: jnp.ndarray, throw: bool) -> Curve:
 
 def _why_stopped(curve: Curve) -> str:
     where = f"α = {concrete(curve.final.alpha):.6g}"
-    if curve.status == Status.MAX_STEPS:
+    if int(curve.status) == Status.MAX_STEPS:
         what = f"The run used up its {curve.settings.max_steps:,} steps at {where}; raise max_steps"
     else:
         Q = concrete(curve.final.Q)

@@ -99,12 +99,12 @@ def solve(
     activations = scenario.student, scenario.teacher
     undecided = None if valid is True else valid
 
-    def attempt(rung: int) -> tuple[tuple[Outcome, int], int | None]:
+    def attempt(rung: int) -> accuracy.Attempt[Outcome]:
         outcome = integrate(plan, Scheme.of(rung, order), scenario, start, alpha, until, undecided)
         if resolution is not None or concrete(outcome.results["status"]) != Status.INACCURATE:
-            return (outcome, rung), None
-        reached = float(outcome.largest_variance)
-        return (outcome, rung), accuracy.first_resolution(activations, reached, order)
+            return accuracy.Attempt(outcome)
+        wanted = accuracy.first_resolution(activations, float(outcome.largest_variance), order)
+        return accuracy.Attempt(outcome, float(outcome.results["truncation_error"]), wanted)
 
     first = resolution or _first_resolution(scenario, start, alpha, order)
     outcome, used = accuracy.refine(attempt, first)
@@ -171,6 +171,6 @@ def _as_diffrax(solver: Any, adjoint: Any) -> tuple[Any, Any]:
     usable = diffrax.RecursiveCheckpointAdjoint | diffrax.ForwardMode | diffrax.DirectAdjoint
     if not isinstance(adjoint, usable | None):
         raise ValueError(
-            "adjoint must be diffrax.RecursiveCheckpointAdjoint(), ForwardMode() or DirectAdjoint()."
+            "adjoint must be diffrax.RecursiveCheckpointAdjoint, ForwardMode or DirectAdjoint."
         )
     return solver or _SOLVER, adjoint or _ADJOINT

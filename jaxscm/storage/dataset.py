@@ -42,7 +42,7 @@ def to_dataset(curve: Curve) -> "xarray.Dataset":
     import xarray
 
     require_single(curve)
-    if curve.status == Status.BAD_INPUT:
+    if int(curve.status) == Status.BAD_INPUT:
         raise ValueError("This curve has status BAD_INPUT and holds no result; fix the input.")
     scenario = curve.scenario
     parts = [

@@ -1,0 +1,40 @@
+"""Problems that many tests share. Equal shapes mean fewer compilations."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import jaxscm as scm
+
+DATA = Path(__file__).parent / "data"
+PEERS = Path(__file__).parents[2] / "shared" / "reference" / "curves"
+
+T = np.diag([1.0, 2.0])
+START = scm.State(Q=[[0.1, 0], [0, 0.2]], R=1e-3 * np.eye(2))
+ALPHA = np.linspace(0, 100, 11)
+
+
+def scenario(student, teacher=None, T=T, **options):
+    return scm.Scenario(student, teacher or student, T, **{"small_eta": True} | options)
+
+
+def references():
+    paths = [*(DATA / "curves").glob("*.json"), *PEERS.glob("peer-*.json")]
+    return {path.stem: json.loads(path.read_text()) for path in sorted(paths)}
+
+
+def random_covariance(seed, size, dim=None):
+    vectors = np.random.default_rng(seed).normal(size=(size, dim or size + 2))
+    return vectors @ vectors.T / vectors.shape[1]
+
+
+def random_problem(seed, K, M, dim=None):
+    C = random_covariance(seed, K + M, dim)
+    return scm.State(C[:K, :K], C[:K, K:]), C[K:, K:]
+
+
+def gap(one, other):
+    """The largest difference between two curves."""
+    names = ("Q", "R", "v", "eps_g")
+    return np.max([np.abs(np.asarray(getattr(one, n)) - getattr(other, n)).max() for n in names])

@@ -1,0 +1,76 @@
+"""Averages by direct quadrature in NumPy, sharing no code and no formula with the package."""
+
+import numpy as np
+from scipy import special
+
+
+def _softplus(x):
+    return np.logaddexp(0, x)
+
+
+FUNCTIONS = {
+    "erf": lambda x: special.erf(x / np.sqrt(2)),
+    "relu": lambda x: np.where(x > 0, x, 0),
+    "leaky_relu": lambda x: np.where(x > 0, x, 0.01 * x),
+    "leaky_relu:-0.4": lambda x: np.where(x > 0, x, -0.4 * x),
+    "gelu": lambda x: x * special.ndtr(x),
+    "swish": lambda x: x * special.expit(x),
+    "swish:1.7": lambda x: x * special.expit(1.7 * x),
+    "softplus": _softplus,
+    "tanh": np.tanh,
+    "sigmoid": special.expit,
+    "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "mish": lambda x: x * np.tanh(_softplus(x)),
+    "hard_tanh": lambda x: np.clip(x, -1, 1),
+    "sin": np.sin,
+    "linear": lambda x: x,
+    "square": np.square,
+    "sign": np.sign,
+    "hermite:0.1,1,0.5,-0.3": lambda x: (
+        0.1 + x + 0.5 * (x**2 - 1) / np.sqrt(2) - 0.3 * (x**3 - 3 * x) / np.sqrt(6)
+    ),
+}
+_KINKS = np.array([-1.0, 0.0, 1.0])
+
+
+def slope(g):
+    return lambda x: (g(x + 1e-6) - g(x - 1e-6)) / 2e-6
+
+
+def normal_rule(breaks, nodes=96):
+    """Nodes and weights for a standard normal, split at the breaks along the last axis."""
+    ends = np.broadcast_to([-10.0, 10.0], (*breaks.shape[:-1], 2))
+    edges = np.sort(np.concatenate([ends, np.clip(breaks, -10, 10)], axis=-1))
+    points, weights = special.roots_legendre(nodes)
+    half = np.diff(edges)[..., None] / 2
+    z = edges[..., :-1, None] + half * (1 + points)
+    w = half * weights * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+    return z.reshape(*breaks.shape[:-1], -1), w.reshape(*breaks.shape[:-1], -1)
+
+
+def pair_mean(function, a, c, b):
+    """⟨function(x, y)⟩ for variances a and b and covariance c, by conditioning y on x."""
+    along, across = c / np.sqrt(a), np.sqrt(max(b - c * c / a, 1e-300))
+    u, u_weights = normal_rule(np.r_[_KINKS / np.sqrt(a), _KINKS / (along or 1)])
+    v, v_weights = normal_rule((_KINKS - along * u[:, None]) / across)
+    x, y = np.sqrt(a) * u[:, None], along * u[:, None] + across * v
+    return u_weights @ (v_weights * function(x, y)).sum(axis=1)
+
+
+def i2(f, g, C):
+    return pair_mean(lambda x, y: f(x) * g(y), C[0, 0], C[0, 1], C[1, 1])
+
+
+def i3(f, g, C):
+    """The middle field is replaced by its regression on the other two."""
+    outer = np.ix_([0, 2], [0, 2])
+    p, q = np.linalg.lstsq(C[outer], C[[0, 2], 1], rcond=1e-12)[0]
+    return pair_mean(lambda x, y: slope(f)(x) * (p * x + q * y) * g(y), C[0, 0], C[0, 2], C[2, 2])
+
+
+def gauss_hermite_fields(C, nodes=36):
+    """A product rule over all the fields at once, for smooth integrands."""
+    z, w = special.roots_hermitenorm(nodes)
+    index = np.indices([nodes] * len(C)).reshape(len(C), -1)
+    values, vectors = np.linalg.eigh(C)
+    return vectors * np.sqrt(np.maximum(values, 0)) @ z[index], (w / w.sum())[index].prod(axis=0)

@@ -1,0 +1,78 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import jaxscm as scm
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+def legend(ax):
+    ax.figure.canvas.draw()
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def varied(curve, **changes):
+    return dataclasses.replace(curve, scenario=curve.scenario.replace(**changes))
+
+
+def test_learning_curve_draws_on_the_given_axes(curve):
+    _, ax = plt.subplots()
+    assert scm.plot.learning_curve(curve, ax=ax, color="k", label="mine") is ax
+    np.testing.assert_array_equal(ax.lines[0].get_xydata(), np.c_[curve.alpha, curve.eps_g])
+    assert (ax.get_yscale(), ax.get_xlabel(), ax.get_ylabel()) == (
+        "log",
+        r"$\alpha$",
+        r"$\epsilon_g$",
+    )
+    assert (ax.lines[0].get_color(), legend(ax)) == ("k", ["mine"])
+
+
+def test_curves_are_labelled_by_what_differs(curve):
+    other = varied(curve, student=scm.Activation(jnp.tanh, name=r"_$\oops$"), eta=0.5)
+    labels = legend(scm.plot.learning_curve([curve, other]))
+    assert labels == [r"gelu, $\eta = 1$", r"\$\oops\$, $\eta = 0.5$"]
+    assert legend(scm.plot.learning_curve({"a": curve, 2: other})) == ["a", "2"]
+
+
+def test_a_batch_is_drawn_curve_by_curve(curve):
+    batch = jax.tree.map(lambda *x: jnp.stack(x), curve, varied(curve, drift=0.1))
+    assert legend(scm.plot.learning_curve(batch)) == [r"$\delta = 0$", r"$\delta = 0.1$"]
+
+
+def test_rounding_noise_is_left_out_of_a_log_plot(curve):
+    noisy = dataclasses.replace(curve, eps_g=curve.eps_g.at[-2:].set(jnp.array([1e-16, 0])))
+    assert np.isnan(scm.plot.learning_curve(noisy).lines[0].get_ydata()).sum() == 2
+    learned = dataclasses.replace(curve, eps_g=0 * curve.eps_g)
+    assert scm.plot.learning_curve(learned).get_yscale() == "linear"
+
+
+def test_overview_labels_each_overlap(curve):
+    Q, R, _ = scm.plot.overview(curve).axes
+    assert legend(Q) == ["$Q_{11}$", "$Q_{12}$", "$Q_{22}$"]
+    assert legend(R) == ["$R_{11}$", "$R_{12}$", "$R_{21}$", "$R_{22}$"]
+    np.testing.assert_array_equal(R.lines[1].get_ydata(), curve.R[:, 0, 1])
+
+
+def test_wide_and_narrow_networks_share_a_plot(curve):
+    wide = dataclasses.replace(curve, Q=jnp.ones((11, 20, 20)), R=jnp.ones((11, 20, 2)))
+    ax = scm.plot.student_overlaps([curve, wide])
+    assert legend(ax) == ["$i = k$", r"$i \neq k$", "$K = 2$", "$K = 20$"]
+    drawn = [np.isfinite(line.get_ydata()).sum() // 11 for line in ax.lines]
+    assert drawn == [2, 1, 20, 190]
+
+
+def test_bad_input_opens_no_figure(curve):
+    with pytest.raises(ValueError, match="nothing to plot"):
+        scm.plot.teacher_overlaps([])
+    with pytest.raises(ValueError, match="Expected a Curve"):
+        scm.plot.overview(curve.eps_g)
+    assert not plt.get_fignums()

@@ -1,0 +1,146 @@
+import csv
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray
+from cases import ALPHA, DATA, START, references, scenario
+
+import jaxscm as scm
+
+
+@pytest.fixture
+def saved(curve, tmp_path):
+    scm.save(tmp_path / "run.nc", curve)
+    return tmp_path / "run.nc"
+
+
+def assert_same(one, other):
+    assert jax.tree.structure(one) == jax.tree.structure(other)
+    jax.tree.map(np.testing.assert_array_equal, one, other)
+
+
+def test_a_curve_comes_back_whole(curve, saved):
+    assert_same(scm.load(saved), curve)
+    assert [path.name for path in saved.parent.iterdir()] == ["run.nc"]
+
+
+def test_a_loaded_curve_can_be_solved_again(curve, saved):
+    loaded = scm.load(saved)
+    assert_same(scm.solve(loaded.scenario, loaded.start, np.asarray(loaded.alpha)), curve)
+
+
+def test_every_field_survives(curve, tmp_path):
+    problem = scm.Scenario("hermite:0,1,2", "elu:0.3", np.eye(2), 0.1, False, 1, 2, 3, 4, [5, 6])
+    changed = dataclasses.replace(
+        curve,
+        scenario=problem,
+        until=jnp.array(0.1),
+        eps_g=curve.eps_g.at[5:].set(np.nan),
+        status=jnp.array(int(scm.Status.DIVERGED)),
+    )
+    scm.save(tmp_path / "ü n.nc", changed)
+    assert_same(scm.load(str(tmp_path / "ü n.nc")), changed)
+
+
+def test_xarray_reads_the_file(curve, saved):
+    dataset = xarray.load_dataset(saved)
+    assert dataset.R.dims == ("alpha", "i", "n")
+    assert dataset.eps_g.sel(alpha=100) == float(curve.eps_g[-1])
+    assert dataset.attrs["format_version"] == 1
+
+
+def test_a_curve_with_a_custom_function_loads_and_saves_again(curve, tmp_path):
+    custom = scm.Activation(lambda x: jnp.abs(x - 1), kinks=[1], name="=V shape")
+    scm.save(tmp_path / "a.nc", dataclasses.replace(curve, scenario=scenario(custom, "relu")))
+    scm.save(tmp_path / "b.nc", scm.load(tmp_path / "a.nc"))
+    loaded = scm.load(tmp_path / "b.nc")
+    np.testing.assert_array_equal(loaded.eps_g, curve.eps_g)
+    assert (loaded.scenario.student.name, loaded.scenario.student.kinks) == ("=V shape", [1])
+    with pytest.raises(ValueError, match="supply the function again"):
+        scm.solve(loaded.scenario, START, ALPHA)
+    assert loaded.scenario.replace(student=custom).student(3) == 2
+
+
+def test_format_version_1_still_opens():
+    curve = scm.load(DATA / "formats" / "curve-v1.nc")
+    np.testing.assert_allclose(
+        curve.R, references()["gelu-learns-swish"]["expected"]["R"], atol=1e-6
+    )
+    assert (curve.scenario.student.name, repr(curve.scenario.teacher)) == (
+        "gelu",
+        "StoredActivation(my_swish)",
+    )
+    assert eqx.tree_equal(curve.start, START)
+    assert (curve.final.alpha, curve.settings.rtol, curve.status) == (100, 1e-9, 0)
+
+
+def test_csv_is_tidy_and_exact(curve, tmp_path):
+    scm.save(tmp_path / "run.CSV", curve)
+    rows = list(csv.DictReader((tmp_path / "run.CSV").read_text().splitlines()))
+    assert len(rows) == 11 * (1 + 4 + 4 + 2)
+    values = {tuple(row.values())[:-1]: float(row["value"]) for row in rows}
+    assert values["30.0", "R", "1", "2"] == curve.R[3, 0, 1]
+    assert values["100.0", "eps_g", "", ""] == curve.eps_g[-1]
+    with pytest.raises(ValueError, match="CSV export"):
+        scm.load(tmp_path / "run.CSV")
+
+
+def test_a_failed_write_leaves_the_old_file(curve, saved, monkeypatch):
+    def fail_midway(dataset, path, **_):
+        path.write_bytes(b"half")
+        raise OSError("disk full")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(xarray.Dataset, "to_netcdf", fail_midway)
+    with pytest.raises(OSError, match="disk full"):
+        scm.save(saved, curve)
+    with pytest.raises(ValueError, match="batch of curves"):
+        scm.save(saved, jax.tree.map(lambda x: x[None], curve))
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_saving_keeps_links_and_permissions(curve, saved):
+    saved.chmod(0o640)
+    (link := saved.with_name("link.nc")).symlink_to(saved)
+    scm.save(link, curve)
+    assert link.is_symlink()
+    assert saved.stat().st_mode & 0o777 == 0o640
+
+
+def test_bad_destinations(curve, tmp_path):
+    with pytest.raises(ValueError, match="folder does not exist"):
+        scm.save(tmp_path / "missing" / "run.nc", curve)
+    with pytest.raises(ValueError, match="it is a folder"):
+        scm.save(tmp_path, curve)
+    with pytest.raises(ValueError, match="first argument must be a path"):
+        scm.save(curve, tmp_path / "run.nc")
+
+
+@pytest.mark.parametrize("keep", [0, 7, 2000, -100])
+def test_a_truncated_file_is_refused(saved, keep):
+    saved.write_bytes(saved.read_bytes()[:keep])
+    with pytest.raises(ValueError, match=r"run\.nc is damaged"):
+        scm.load(saved)
+
+
+def test_one_changed_bit_in_the_data_is_refused(curve, saved):
+    data = bytearray(saved.read_bytes())
+    data[data.index(np.asarray(curve.eps_g).tobytes()) + 20] ^= 1
+    saved.write_bytes(data)
+    with pytest.raises(ValueError, match="checksum"):
+        scm.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [({"format_version": 2}, "upgrade jaxscm"), ({"format": "other"}, "not a jaxscm curve")],
+)
+def test_a_foreign_file_is_refused(curve, tmp_path, attributes, message):
+    scm.to_dataset(curve).assign_attrs(attributes).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match=message):
+        scm.load(tmp_path / "a.nc")
