@@ -1,0 +1,51 @@
+"""Timing that stays fair on a noisy machine, and the tables that report it."""
+
+import math
+import platform
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+
+class Timing(NamedTuple):
+    error: float
+    seconds: float
+    first_call: float
+
+
+def compare(
+    runs: Mapping[str, Callable[[], np.ndarray]], truth: np.ndarray, rounds: int = 15
+) -> dict[str, Timing]:
+    """The error and the best time of each run. They take turns, so all meet the same noise."""
+    errors, first, best = {}, {}, dict.fromkeys(runs, math.inf)
+    for name, run in runs.items():
+        began = time.perf_counter()
+        errors[name] = float(np.abs(run() - truth).max())
+        first[name] = time.perf_counter() - began
+    for _ in range(rounds):
+        for name, run in runs.items():
+            for _ in range(3):
+                began = time.perf_counter()
+                run()
+                best[name] = min(best[name], time.perf_counter() - began)
+    return {name: Timing(errors[name], best[name], first[name]) for name in runs}
+
+
+def fastest_within(timings: Mapping[str, Timing], error: float) -> tuple[str, Timing]:
+    accurate = {name: timing for name, timing in timings.items() if timing.error <= error}
+    return min(accurate.items(), key=lambda item: item[1].seconds)
+
+
+def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    header = list(header)
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+    print()
+
+
+def machine() -> str:
+    device = jax.devices()[0].device_kind
+    return f"Python {platform.python_version()}, JAX {jax.__version__}, {device}"
