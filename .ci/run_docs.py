@@ -1,0 +1,45 @@
+"""Run the notebooks, and the Python, TOML and `jaxscm` examples in the README and docs/."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+ROOT = Path(__file__).parents[1]
+
+
+def run_page(page: Path, folder: Path) -> None:
+    def blocks(language: str) -> list[str]:
+        return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+    for text in blocks("toml"):
+        (folder / "run.toml").write_text(text, "utf-8")
+        subprocess.run(["jaxscm", "solve", "run.toml"], cwd=folder, check=True)
+    for line in "".join(blocks("sh")).splitlines():
+        if line.startswith("jaxscm "):
+            subprocess.run(line, shell=True, cwd=folder, check=True)
+    if program := "\n".join(blocks("python")):
+        strict = "-Werror::UserWarning"
+        subprocess.run([sys.executable, strict, "-c", program], cwd=folder, check=True)
+
+
+def run_notebook(path: Path, folder: Path) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
+
+
+def main() -> None:
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")):
+        print(f"Running {path.relative_to(ROOT)}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            (run_page if path.suffix == ".md" else run_notebook)(path, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
