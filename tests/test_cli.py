@@ -80,10 +80,11 @@ def test_each_example_is_listed_and_valid(name, capsys):
         SAMPLE.encode("utf-8-sig"),
         SAMPLE.encode("utf-16"),
         SAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
+        SAMPLE.replace(" ", "\xa0").encode(),
         ("# Müller\n" + SAMPLE).encode("cp1252"),
         SAMPLE.replace("[start]", "[Start]").replace("weight_decay", "Weight-Decay").encode(),
     ],
-    ids=["plain", "BOM", "UTF-16", "CRLF", "Windows-1252", "letter case"],
+    ids=["plain", "BOM", "UTF-16", "CRLF", "non-breaking spaces", "Windows-1252", "letter case"],
 )
 def test_format_version_1_in_any_encoding(data, tmp_path):
     (tmp_path / "a.toml").write_bytes(data)

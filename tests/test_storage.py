@@ -128,12 +128,24 @@ def test_a_truncated_file_is_refused(saved, keep):
         scm.load(saved)
 
 
-def test_one_changed_bit_in_the_data_is_refused(curve, saved):
-    data = bytearray(saved.read_bytes())
-    data[data.index(np.asarray(curve.eps_g).tobytes()) + 20] ^= 1
-    saved.write_bytes(data)
+def test_damage_anywhere_is_refused(saved):
+    """Zeros in HDF5's global heap would make it loop for ever."""
+    data = saved.read_bytes()
+    for start in range(0, len(data) - 300, 100):
+        damaged = data[:start] + bytes(200) + data[start + 200 :]
+        if damaged != data:
+            saved.write_bytes(damaged)
+            with pytest.raises(ValueError, match="is damaged"):
+                scm.load(saved)
+
+
+def test_a_copy_through_xarray_loads_unless_a_number_changed(curve, saved):
+    dataset, copy = xarray.load_dataset(saved), saved.with_name("copy.nc")
+    dataset.assign_attrs(note="for the paper").to_netcdf(copy, engine="h5netcdf")
+    assert_same(scm.load(copy), curve)
+    dataset.assign(eta=dataset.eta + 1e-15).to_netcdf(copy, engine="h5netcdf")
     with pytest.raises(ValueError, match="checksum"):
-        scm.load(saved)
+        scm.load(copy)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Reading the settings of a run from TOML."""
 
 import codecs
+import re
 import tomllib
 from importlib import resources
 from pathlib import Path
@@ -53,14 +54,16 @@ def read_file(path: Path) -> Config:
 
 def parse(text: str) -> Config:
     """The keys of all sections in one dict."""
-    try:
-        document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    try:  # Text pasted from a web page has non-breaking spaces.
+        document = tomllib.loads(re.sub("\r\n?", "\n", text.replace("\xa0", " ")))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(
             f"Not valid TOML: {error}. `jaxscm examples gelu-learns-swish` prints a sample."
         ) from None
     if (version := document.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise ValueError(f"format_version is {version!r}; this jaxscm reads {FORMAT_VERSION}.")
+        raise ValueError(
+            f"format_version is {version!r}; write the number {FORMAT_VERSION}, or upgrade jaxscm."
+        )
     config: Config = {}
     for heading, table in document.items():
         section = heading.lower()

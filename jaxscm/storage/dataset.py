@@ -104,7 +104,7 @@ def from_dataset(dataset: "xarray.Dataset") -> Curve:
 
 
 def _checksum(dataset: "xarray.Dataset") -> str:
-    """HDF5 does not notice a changed bit in the data, which would then load as a wrong number."""
+    """A digest of the content alone, which survives a copy through xarray but not an edit."""
     digest = hashlib.sha256("\n".join(dataset.attrs[key] for key in _DESCRIPTIONS).encode())
     for name in sorted(map(str, dataset.variables)):
         values = np.asarray(dataset[name], "<f8")

@@ -1,6 +1,8 @@
 """Saving and loading curves."""
 
 import csv
+import hashlib
+import io
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,8 @@ import numpy as np
 from jaxscm.dynamics.curve import Curve, require_single
 from jaxscm.storage.atomic import PathLike, as_path, replacing
 from jaxscm.storage.dataset import from_dataset, to_dataset
+
+_SEAL = b"jaxscm sha256:"
 
 
 def save(path: PathLike, curve: Curve) -> None:
@@ -20,6 +24,7 @@ def save(path: PathLike, curve: Curve) -> None:
             _write_csv(draft, curve)
         else:
             to_dataset(curve).to_netcdf(draft, engine="h5netcdf")
+            _seal(draft)
 
 
 def load(path: PathLike) -> Curve:
@@ -29,17 +34,32 @@ def load(path: PathLike) -> Curve:
     if _is_csv(path):
         raise ValueError(f"{path} is a CSV export, which lacks the scenario; load the .nc file.")
     damaged = f"{path} is damaged or is not netCDF; restore it from a copy or solve it again."
-    with as_path(path).open("rb") as file:
-        try:
-            dataset = xarray.load_dataset(file, engine="h5netcdf")
-        except Exception as error:  # What HDF5 raises depends on where the damage is.
-            raise ValueError(damaged) from error
+    data = as_path(path).read_bytes()
+    if _seal_is_broken(data):
+        raise ValueError(damaged)
+    try:
+        dataset = xarray.load_dataset(io.BytesIO(data), engine="h5netcdf")
+    except Exception as error:  # What HDF5 raises depends on where the damage is.
+        raise ValueError(damaged) from error
     try:
         return from_dataset(dataset)
     except ValueError as error:
         raise ValueError(f"{path} {error}") from None
     except (KeyError, TypeError) as error:
         raise ValueError(damaged) from error
+
+
+def _seal(path: Path) -> None:
+    """Append a digest, which HDF5 ignores. Some damage makes HDF5 hang, so it is checked first."""
+    with path.open("rb+") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+        file.write(_SEAL + digest)
+
+
+def _seal_is_broken(data: bytes) -> bool:
+    """A file that another program has rewritten has no seal, and relies on its inner checksum."""
+    content, seal, digest = data.rpartition(_SEAL)
+    return bool(seal) and digest != hashlib.sha256(content).digest()
 
 
 def _is_csv(path: PathLike) -> bool:
