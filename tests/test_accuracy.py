@@ -44,6 +44,13 @@ def test_an_undeclared_kink_warns_and_declaring_it_cures_it():
     assert gap(declared, exact) < 1e-6
 
 
+def test_a_run_does_not_get_stuck_on_an_undeclared_kink():
+    half_declared = scm.Activation(lambda x: jnp.clip(x, -1, 1), kinks=[1])
+    with pytest.warns(scm.AccuracyWarning, match="kink near x = -1"):
+        curve = scm.solve(scenario(half_declared), START, ALPHA / 10, resolution=64, max_steps=5000)
+    assert curve.final.alpha == 10
+
+
 def test_very_large_norms_warn():
     with pytest.warns(scm.AccuracyWarning, match="norms reach 400"):
         curve = scm.solve(scenario("tanh", T=200 * np.diag([1, 2])), START, ALPHA)

@@ -115,12 +115,20 @@ def _terms_needed(activations: Sequence[AbstractActivation], variance: float) ->
     return next(rung for rung in LADDER if rung == top or terms[rung:].sum() < negligible)
 
 
-def refine(attempt: Callable[[int], Attempt[Result]], resolution: int) -> tuple[Result, int]:
+def refine(
+    attempt: Callable[[int], Attempt[Result]],
+    resolution: int,
+    activations: Sequence[AbstractActivation],
+) -> tuple[Result, int]:
     """Climb the ladder until an attempt is good enough, or cannot become so."""
     while True:
         result, error, wanted = attempt(resolution)
-        # The last rung gains a few digits at best, which will not save a kink or a huge norm.
-        if wanted is None or resolution >= LADDER[-1 if error < 1e-4 else -2]:
+        if wanted is None or resolution >= LADDER[-1]:
+            return result, resolution
+        # The last rung gains a few digits at best, and so do all rungs together at a kink.
+        if not error < 1e-4 and (
+            resolution >= LADDER[-2] or any(undeclared_kink(g) is not None for g in activations)
+        ):
             return result, resolution
         resolution = _rung_from(max(wanted, min(2 * resolution, LADDER[-2]), resolution + 1))
 
@@ -134,6 +142,6 @@ def likely_cause(activations: Sequence[AbstractActivation], variance: float) -> 
                 "Activation(fn, kinks=[...])."
             )
     return (
-        f"Squared norms reach {variance:.3g}: use smaller norms or a gentler activation, or raise "
+        f"Squared norms reach {variance:.3g}: use smaller norms or a smoother activation, or raise "
         f"`resolution` (at most {MAX_RESOLUTION})."
     )

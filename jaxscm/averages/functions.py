@@ -109,7 +109,7 @@ def checked_average(
         return accuracy.Attempt((value, error), float(seen), rung)
 
     first = resolution or accuracy.first_resolution(activations, largest, order)
-    (value, error), _ = accuracy.refine(attempt, first)
+    (value, error), _ = accuracy.refine(attempt, first, activations)
     if (seen := concrete(error)) is None and not exact:
         message = "The average has lost accuracy: declare any kinks, or raise `resolution`."
         value = eqx.error_if(value, valid & ~(error <= promised), message)

@@ -29,6 +29,32 @@ class _Stiffness(NamedTuple):
     due_in: Int[Array, ""]
 
 
+class Chatter(NamedTuple):
+    """How persistently steps are rejected.
+
+    An undeclared kink makes the rates jump whenever it crosses a node of the grid, and a run can
+    get stuck on such a jump. Loosening the tolerance lets it finish, and is reported as an error.
+    """
+
+    now: Float[Array, ""]
+    worst: Float[Array, ""]
+
+    def after(self, kept: Array) -> "Chatter":
+        now = jnp.maximum(self.now + jnp.where(kept, -0.2, 1), 0)
+        return Chatter(now, jnp.maximum(self.worst, now))
+
+    @property
+    def slack(self) -> Float[Array, ""]:
+        """Zero for smooth rates. Otherwise it grows from 1e-12 to 1e-3."""
+        return jnp.where(self.worst > 100, 10 ** jnp.minimum((self.worst - 460) / 30, -3), 0)
+
+
+class ControllerState(NamedTuple):
+    error_control: Any
+    stiffness: _Stiffness
+    chatter: Chatter
+
+
 @functools.cache
 def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
     """The largest step × decay rate to allow: 70% of the stability limit. None for no limit."""
@@ -58,9 +84,8 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     field: Callable[[Any, Rows, Any], Rows] = eqx.field(static=True)
     reach: float | None = eqx.field(static=True)
 
-    @property
-    def _error_control(self) -> diffrax.PIDController:
-        return diffrax.PIDController(self.rtol, self.atol, norm=self.norm)
+    def _error_control(self, slack: Any = 0) -> diffrax.PIDController:
+        return diffrax.PIDController(self.rtol, self.atol + slack, norm=self.norm)
 
     def wrap(self, direction: Any) -> "StableController":
         return self
@@ -76,9 +101,11 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         func: Any,
         error_order: Any,
     ) -> tuple[Any, Any]:
-        t1, control = self._error_control.init(terms, t0, t1, y0, dt0, args, func, error_order)
+        t1, control = self._error_control().init(terms, t0, t1, y0, dt0, args, func, error_order)
+        zero = jnp.zeros((), y0.dtype)
         due_in = jnp.array(-2 * _STEPS_PER_ITERATION)  # Three iterations to begin with.
-        return t1, (control, _Stiffness(jnp.zeros((), y0.dtype), _generic_direction(y0), due_in))
+        stiffness = _Stiffness(zero, _generic_direction(y0), due_in)
+        return t1, ControllerState(control, stiffness, Chatter(zero, zero))
 
     def adapt_step_size(
         self,
@@ -91,8 +118,8 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         error_order: Any,
         controller_state: Any,
     ) -> tuple[Any, Any, Any, Any, Any, diffrax.RESULTS]:
-        control, stiffness = controller_state
-        keep, start, end, jumped, control, _ = self._error_control.adapt_step_size(
+        control, stiffness, chatter = controller_state
+        keep, start, end, jumped, control, _ = self._error_control(chatter.slack).adapt_step_size(
             t0, t1, y0, y1_candidate, args, y_error, error_order, control
         )
         y = jax.lax.stop_gradient(jnp.where(keep, y1_candidate, y0))
@@ -100,12 +127,20 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         if self.reach is not None:
             stiffness = self._track(*jax.lax.stop_gradient((start, y, args, stiffness)))
             step = jnp.minimum(step, self.reach / stiffness.radius)
+            chatter = chatter.after(keep)
         # Divergence is usually exponential growth, which would "succeed" up to 1e308.
         lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * start + 1e-30)
         result = diffrax.RESULTS.where(
             lost, diffrax.RESULTS.dt_min_reached, diffrax.RESULTS.successful
         )
-        return keep, start, start + step, jumped, (control, stiffness), result
+        return (
+            keep,
+            start,
+            start + step,
+            jumped,
+            ControllerState(control, stiffness, chatter),
+            result,
+        )
 
     def _track(self, t: Any, y: Rows, args: Any, stiffness: _Stiffness) -> _Stiffness:
         def iterate(last: _Stiffness) -> _Stiffness:

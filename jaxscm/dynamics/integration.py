@@ -106,7 +106,9 @@ def integrate(
     states = jax.vmap(system.unpack)(alpha, ys[:n])
     eps_g = bounded_vmap(system.eps_g, averages.size(len(y0)))(alpha, ys[:n])
     probed = jnp.append(probes, final_t), jnp.concatenate([ys[n:], final_y[None]])
-    error, unresolved = _errors(scheme, *jax.lax.stop_gradient((system, *probed)))
+    errors = _errors(scheme, *jax.lax.stop_gradient((system, *probed)))
+    slack = jax.lax.stop_gradient(solution.controller_state.chatter.slack)
+    error, unresolved = (jnp.maximum(error, slack) for error in errors)
 
     status = jnp.select(
         [
@@ -174,7 +176,9 @@ def _run(
         first_step,
         y0,
         system,
-        saveat=diffrax.SaveAt(subs=(diffrax.SubSaveAt(ts=times), diffrax.SubSaveAt(t1=True))),
+        saveat=diffrax.SaveAt(
+            subs=(diffrax.SubSaveAt(ts=times), diffrax.SubSaveAt(t1=True)), controller_state=True
+        ),
         stepsize_controller=StableController(
             rtol=plan.rtol,
             atol=plan.atol,

@@ -107,7 +107,7 @@ def solve(
         return accuracy.Attempt(outcome, float(outcome.results["truncation_error"]), wanted)
 
     first = resolution or _first_resolution(scenario, start, alpha, order)
-    outcome, used = accuracy.refine(attempt, first)
+    outcome, used = accuracy.refine(attempt, first, activations)
     names = type(solver).__name__, type(adjoint).__name__
     settings = Settings(order, used, rtol, atol, max_steps, *names)
     curve = assemble(
