@@ -73,15 +73,14 @@ def report(ours: dict[str, Timing], theirs: dict[str, Timing], rival: str) -> No
     def cell(name: str, timing: Timing) -> str:
         return f"{1e3 * timing.seconds:.1f} ms ({name})"
 
-    default = ours["default"]
     rows = []
-    for error in (*ERRORS, default.error):
-        us = ("default", default) if error == default.error else fastest_within(ours, error)
-        if any(timing.error <= error for timing in theirs.values()):
-            them = fastest_within(theirs, error)
-            speedup = them[1].seconds / us[1].seconds
-            rows.append([f"{error:.1e}", cell(*us), cell(*them), f"{speedup:.3g}"])
-    print(f"First call, with compilation: {default.first_call:.1f} s\n")
+    for error in ERRORS:
+        us, them = fastest_within(ours, error), fastest_within(theirs, error)
+        rows.append(
+            [f"{error:.0e}", cell(*us), cell(*them), f"{them[1].seconds / us[1].seconds:.3g}"]
+        )
+    error, seconds, first_call = ours["default"]
+    print(f"Defaults: error {error:.0e} in {1e3 * seconds:.1f} ms; first call {first_call:.1f} s\n")
     print_table(["error at most", "jaxscm", rival, "speed-up"], rows)
 
 
@@ -99,6 +98,7 @@ def main() -> None:
             errors, seconds, _ = np.array(list(side.values())).T
             ax.loglog(1e3 * seconds, errors, "o", label=label)
         ax.set(xlabel="time (ms)", ylabel="largest error", title=case.__name__.replace("_", " "))
+        ax.set_xlim(0.5, 300)
         ax.legend()
     for path in sys.argv[1:]:
         figure.savefig(path, dpi=120)
