@@ -51,6 +51,14 @@ def test_a_run_does_not_get_stuck_on_an_undeclared_kink():
     assert curve.final.alpha == 10
 
 
+def test_the_part_that_a_failed_run_reached_is_checked_too():
+    problem = scenario("erf", "relu", T=np.diag([50, 100]))
+    start = scm.State(100 * START.Q, START.R)
+    with pytest.warns(scm.AccuracyWarning):
+        curve = scm.solve(problem, start, ALPHA, resolution=16, max_steps=3, throw=False)
+    assert curve.status == scm.Status.MAX_STEPS
+
+
 def test_very_large_norms_warn():
     with pytest.warns(scm.AccuracyWarning, match="norms reach 400"):
         curve = scm.solve(scenario("tanh", T=200 * np.diag([1, 2])), START, ALPHA)

@@ -41,6 +41,12 @@ def test_i2_and_i3_match_direct_quadrature(f, g):
         assert i3 == pytest.approx(oracles.i3(FUNCTIONS[f], FUNCTIONS[g], C), abs=1e-7)
 
 
+@pytest.mark.parametrize("rho", [0.3, -0.999, 1])
+def test_two_jumps_follow_the_arcsine_law(rho):
+    i2 = scm.i2("sign", "sign", [[3, 3 * rho], [3 * rho, 3]])
+    assert i2 == pytest.approx(2 / math.pi * math.asin(rho), abs=1e-7)
+
+
 def numpy_coefficients(g, count, variance):
     z, weights = oracles.normal_rule(np.array([-1, 0, 1]) / math.sqrt(variance))
     basis = [special.eval_hermitenorm(n, z) / math.sqrt(math.factorial(n)) for n in range(count)]

@@ -105,7 +105,7 @@ def test_format_version_1_in_any_encoding(data, tmp_path):
     [
         ("", "No student is given"),
         ("--student gleu", "Did you mean 'gelu'"),
-        ("--student tanh", "small_eta=True"),
+        ("--student tanh", "set --small-eta"),
         ("--student erf --eta fast", "Invalid value for '--eta'"),
         ("--student erf --etta 1", "No such option"),
         ("--student erf --T [[1,0],[0", "Cannot read T"),

@@ -31,15 +31,16 @@ Matrix = ArrayLike | Sequence[Sequence[Any]]
 
 
 def hermite_coefficients(
-    g: ActivationLike, order: int, variance: ArrayLike = 1.0
+    g: ActivationLike, order: int, variance: ArrayLike = 1.0, *, resolution: int | None = None
 ) -> Float[Array, " order+1"]:
     """a_n = ⟨g(σz) He_n(z)⟩/√n! for n = 0 … `order`, with z standard normal and σ² = `variance`."""
     g = as_activation(g, "g")
     order = as_count("order", order, accuracy.MAX_ORDER, least=0)
     variance = as_array("variance", variance, 0)
     valid = require_non_negative("variance", variance)
-    largest, finest = accuracy.largest_variance(variance), accuracy.MAX_ORDER
-    padded = checked_average(_coefficients, (g, variance), [g], largest, valid, order, finest)
+    largest = accuracy.largest_variance(variance)
+    grid = accuracy.as_resolution(resolution) or accuracy.MAX_ORDER
+    padded = checked_average(_coefficients, (g, variance), [g], largest, valid, order, grid)
     return padded[: order + 1]
 
 

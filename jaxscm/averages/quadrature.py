@@ -36,7 +36,10 @@ class SplitQuadrature:
         self, f: AbstractActivation, g: AbstractActivation, x: Scalar, y: Scalar, covariance: Scalar
     ) -> Moments:
         # Shrinking every ρ alike keeps s differentiable, and the learned state a fixed point.
-        rho = clip_rounding(covariance / (x * y), -1, 1) * (1 - epsilon() ** (2 / 3))
+        # The average of two jumps changes with the root of that shrinkage, so there it is least.
+        both_jump = jnp.any(f._jumps()) & jnp.any(g._jumps())
+        shrinkage = jnp.where(both_jump, epsilon(), epsilon() ** (2 / 3))
+        rho = clip_rounding(covariance / (x * y), -1, 1) * (1 - shrinkage)
         side = jnp.where(rho < 0, -1.0, 1.0)
         c, s = jnp.sqrt((1 + side * rho) / 2), jnp.sqrt((1 - side * rho) / 2)
         f_kinks, g_kinks = f.kinks / x, side * g.kinks / y

@@ -54,10 +54,12 @@ def main(arguments: list[str] | None = None) -> int:
         except OSError as error:
             _complain("error", f"{error.filename}: {error.strerror}." if error.filename else error)
         except SolveError as error:
-            _complain("error", str(error).replace("throw=False", "--no-throw"))
+            _complain("error", error)
             return 1
     return 2
 
 
 def _complain(level: str, message: object) -> None:
-    print(f"{level}: {' '.join(str(message).split())}", file=sys.stderr)
+    line = " ".join(str(message).split())
+    line = line.replace("throw=False", "--no-throw").replace("small_eta=True", "--small-eta")
+    print(f"{level}: {line}", file=sys.stderr)

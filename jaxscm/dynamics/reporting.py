@@ -29,15 +29,15 @@ def report(curve: Curve, largest_variance: jnp.ndarray, throw: bool) -> Curve:
     activations = curve.scenario.student, curve.scenario.teacher
     error, promised = concrete(curve.truncation_error), accuracy.promised_accuracy(*activations)
     cause = accuracy.likely_cause(activations, float(largest_variance))
-    if status == Status.INACCURATE:
+    rough = curve.settings.order is None and error is not None and error > promised
+    if throw and status != Status.INACCURATE:
+        raise SolveError(_why_stopped(curve) + (f" {cause}" if rough else ""), curve)
+    if rough or status == Status.INACCURATE:
         warn(
             f"This curve may be off by more than {promised:.0e}: its truncation_error is "
             f"{error:.1e}. {cause}",
             AccuracyWarning,
         )
-    elif throw:
-        rough = curve.settings.order is None and error is not None and error > promised
-        raise SolveError(_why_stopped(curve) + (f" {cause}" if rough else ""), curve)
     return curve
 
 
