@@ -130,9 +130,15 @@ def _overlaps(
                 look |= {"linewidth": 0.7, "rasterized": len(entries) > 100}
             ax.plot(x, y, **look | style)
     keys = [Line2D([], [], color=f"C{n}", label=name) for n, name in enumerate(groups) if name]
-    for (label, _), dashes in zip(labelled, itertools.cycle(_DASHES), strict=False):
-        if label and name_curves:
-            keys.append(Line2D([], [], color="0.3", linestyle=dashes, label=label))
+    names = [
+        Line2D([], [], color="0.3", linestyle=dashes, label=label)
+        for (label, _), dashes in zip(labelled, itertools.cycle(_DASHES), strict=False)
+        if label and name_curves
+    ]
+    if names:
+        inside = ax.legend(handles=names, frameon=False)
+        if keys:  # A second legend would replace it.
+            ax.add_artist(inside)
     if keys:
         # Above the axes, since overlaps tend to fill them.
         place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderpad": 0}
@@ -172,9 +178,13 @@ def _labelled(curves: Curves) -> list[tuple[str | None, Curve]]:
         return [(None, listed[0])]
     differing = [row for row in zip(*map(_facts, listed), strict=True) if len(set(row)) > 1]
     return [
-        (", ".join(row[n] for row in differing) or f"curve {n + 1}", curve)
+        (_wrapped([row[n] for row in differing]) or f"curve {n + 1}", curve)
         for n, curve in enumerate(listed)
     ]
+
+
+def _wrapped(facts: list[str]) -> str:
+    return ",\n".join(", ".join(facts[n : n + 3]) for n in range(0, len(facts), 3))
 
 
 def _facts(curve: Curve) -> list[str]:

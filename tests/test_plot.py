@@ -65,7 +65,8 @@ def test_overview_labels_each_overlap(curve):
 def test_wide_and_narrow_networks_share_a_plot(curve):
     wide = dataclasses.replace(curve, Q=jnp.ones((11, 20, 20)), R=jnp.ones((11, 20, 2)))
     ax = scm.plot.student_overlaps([curve, wide])
-    assert legend(ax) == ["$i = k$", r"$i \neq k$", "$K = 2$", "$K = 20$"]
+    assert legend(ax) == ["$i = k$", r"$i \neq k$"]
+    assert [text.get_text() for text in ax.artists[0].get_texts()] == ["$K = 2$", "$K = 20$"]
     drawn = [np.isfinite(line.get_ydata()).sum() // 11 for line in ax.lines]
     assert drawn == [2, 1, 20, 190]
 
