@@ -52,7 +52,7 @@ def test_a_run_does_not_get_stuck_on_an_undeclared_kink():
 
 
 def test_the_part_that_a_failed_run_reached_is_checked_too():
-    problem = scenario("erf", "relu", T=np.diag([50, 100]))
+    problem = scenario("gelu", "relu", T=np.diag([50, 100]))
     start = scm.State(problem.T, problem.T)
     with pytest.warns(scm.AccuracyWarning):
         curve = scm.solve(problem, start, ALPHA, resolution=16, max_steps=3, throw=False)
