@@ -1,9 +1,9 @@
 """Differentiable learning curves of two-layer networks under on-line SGD, for any activation.
 
-Public are the names below and those that `jaxscm.activations` and `jaxscm.plot` export.
+Public are the names below and those that `activations`, `methods`, `plot` and `schedules` export.
 """
 
-from jaxscm import activations, plot
+from jaxscm import activations, methods, plot, schedules
 from jaxscm._errors import AccuracyWarning, SeedWarning, SolveError
 from jaxscm._version import __version__
 from jaxscm.activations import Activation
@@ -20,6 +20,7 @@ from jaxscm.dynamics.starts import (
     saad_solla_start,
 )
 from jaxscm.dynamics.state import State
+from jaxscm.schedules import Schedule
 from jaxscm.storage.dataset import to_dataset
 from jaxscm.storage.files import load, save
 
@@ -28,6 +29,7 @@ __all__ = [
     "Activation",
     "Curve",
     "Scenario",
+    "Schedule",
     "SeedWarning",
     "SolveError",
     "State",
@@ -42,12 +44,14 @@ __all__ = [
     "i4",
     "isotropic_teacher",
     "load",
+    "methods",
     "overlaps",
     "plot",
     "random_start",
     "rates",
     "saad_solla_start",
     "save",
+    "schedules",
     "solve",
     "to_dataset",
 ]

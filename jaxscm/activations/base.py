@@ -38,7 +38,13 @@ class AbstractActivation(eqx.Module):
 
     def _jumps(self) -> Float[Array | np.ndarray, " kinks"]:
         """How far g itself steps up at each kink, which puts a delta function into g′."""
+        left, right = self._apply(self._beside_kinks())
+        return jnp.where(jnp.abs(right - left) > epsilon() ** 0.5, right - left, 0)
+
+    def _slopes_beside_kinks(self) -> Float[Array, "2 kinks"]:
+        return self._value_and_slope(self._beside_kinks())[1]
+
+    def _beside_kinks(self) -> Float[Array, "2 kinks"]:
         kinks = jnp.asarray(self.kinks, dtype())
         gap = 4 * epsilon() * (1 + jnp.abs(kinks))
-        step = self._apply(kinks + gap) - self._apply(kinks - gap)
-        return jnp.where(jnp.abs(step) > epsilon() ** 0.5, step, 0)
+        return jnp.stack([kinks - gap, kinks + gap])

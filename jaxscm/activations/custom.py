@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._inputs import as_array, show
+from jaxscm._lifting import Program, lift, name_of
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import check_function
-from jaxscm.activations.lifting import Program, lift
 
 MAX_KINKS = 8
 
@@ -42,15 +41,11 @@ class Activation(AbstractActivation):
             raise ValueError(f"Activation takes a function, got {fn!r}; pass a name on its own.")
         if kinks is None:
             kinks = fn.kinks if isinstance(fn, AbstractActivation) else ()
-        own_name = getattr(fn, "__name__", "custom").replace("<lambda>", "custom")
-        self._name = own_name if name is None else str(name)
+        self._name = name_of(fn) if name is None else str(name)
         self._kinks = as_array("kinks", [kinks] if jnp.isscalar(kinks) else kinks, 1)
         if len(self._kinks) > MAX_KINKS:
             raise ValueError(f"{len(self._kinks)} kinks were declared; the limit is {MAX_KINKS}.")
-        try:
-            self._program, self._numbers = lift(fn)
-        except Exception as error:
-            raise ValueError(_why_not_traceable(self._name, error)) from error
+        self._program, self._numbers = lift(fn, f"The activation {self._name!r}")
 
     def __check_init__(self) -> None:
         check_function(self)
@@ -69,14 +64,3 @@ class Activation(AbstractActivation):
     def __repr__(self) -> str:
         kinks = f", kinks={show(self.kinks)}" if np.size(self.kinks) else ""
         return f"Activation({self.name}{kinks})"
-
-
-def _why_not_traceable(name: str, error: Exception) -> str:
-    if isinstance(error, jax.errors.TracerBoolConversionError):
-        return f"The activation {name!r} branches on x in Python; use jnp.where or jnp.maximum."
-    if isinstance(
-        error, jax.errors.TracerArrayConversionError | jax.errors.ConcretizationTypeError
-    ):
-        return f"The activation {name!r} calls NumPy, SciPy or math; write it with jax.numpy."
-    cause = str(error).strip().partition("\n")[0].rstrip(".")
-    return f"The activation {name!r} must be a differentiable JAX function of one number: {cause}."

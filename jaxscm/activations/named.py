@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._inputs import as_array, show
+from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 
 Values = Float[Array, "*shape"]
-Scalar = Float[Array, ""]
 
 
 class NamedActivation(AbstractActivation):

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,16 +17,9 @@ from jaxscm.averages.grids import even_rule
 from jaxscm.averages.hermite import projection
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quadrature import SplitQuadrature
+from jaxscm.averages.quartic import choice
+from jaxscm.averages.quartic.choice import Method, PairSeries, Sobol
 from jaxscm.averages.series import Series
-
-Result = TypeVar("Result")
-
-
-class Attempt(NamedTuple, Generic[Result]):
-    result: Result
-    error: float = 0.0
-    wanted: int | None = None  # A guess at the resolution needed, or None if this one will do.
-
 
 # Few rungs, since each is a separate compilation.
 LADDER = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
@@ -73,7 +66,7 @@ def first_resolution(
     """A guess that usually needs no second try. `variance` is the largest, or None if traced."""
     leaves, structure = jax.tree.flatten(tuple(activations))
     values = [value for value in map(concrete, leaves) if value is not None]
-    least = LADDER[0] if order is None else _rung_from(max(order, _BLIND))
+    least = LADDER[0] if order is None else rung_from(max(order, _BLIND))
     if variance is None or len(values) < len(leaves):
         return least if is_exact(activations) and order is None else max(least, _BLIND)
     # Rounding the variance up makes repeated calls a cache hit.
@@ -82,7 +75,7 @@ def first_resolution(
     return max(least, _needed(structure, key, variance, dtype()))
 
 
-def _rung_from(resolution: int) -> int:
+def rung_from(resolution: int) -> int:
     return next((rung for rung in LADDER if rung >= resolution), LADDER[-1])
 
 
@@ -115,33 +108,25 @@ def _terms_needed(activations: Sequence[AbstractActivation], variance: float) ->
     return next(rung for rung in LADDER if rung == top or terms[rung:].sum() < negligible)
 
 
-def refine(
-    attempt: Callable[[int], Attempt[Result]],
-    resolution: int,
-    activations: Sequence[AbstractActivation],
-) -> tuple[Result, int]:
-    """Climb the ladder until an attempt is good enough, or cannot become so."""
-    while True:
-        result, error, wanted = attempt(resolution)
-        if wanted is None or resolution >= LADDER[-1]:
-            return result, resolution
-        # The last rung gains a few digits at best, and so do all rungs together at a kink.
-        if not error < 1e-4 and (
-            resolution >= LADDER[-2] or any(undeclared_kink(g) is not None for g in activations)
-        ):
-            return result, resolution
-        resolution = _rung_from(max(wanted, min(2 * resolution, LADDER[-2]), resolution + 1))
-
-
-def likely_cause(activations: Sequence[AbstractActivation], variance: float) -> str:
-    """Why the averages converge badly, and the remedy."""
+def likely_cause(
+    activations: Sequence[AbstractActivation], variance: float, method: Method | None = None
+) -> str:
+    """Why the averages converge badly, and the remedy. `method` is given if it is at fault."""
     for g in activations:
         if (x := undeclared_kink(g)) is not None:
             return (
                 f"{g.name!r} seems to have a kink near x = {x:g}: declare it with "
                 "Activation(fn, kinks=[...])."
             )
+    remedy = f"raise `resolution` (at most {MAX_RESOLUTION})"
+    if isinstance(method, Sobol):
+        return f"The η² term is sampled at {method.points:,} points: give Sobol more of them."
+    if isinstance(method, PairSeries):
+        remedy = (
+            f"give the η² term a PairSeries of an order above {method.order} (at most "
+            f"{choice.MAX_ORDER}), or use Sobol, whose error does not grow with the norms"
+        )
     return (
-        f"Squared norms reach {variance:.3g}: use smaller norms or a smoother activation, or raise "
-        f"`resolution` (at most {MAX_RESOLUTION})."
+        f"Squared norms reach {variance:.3g}: use smaller norms or a smoother activation, or "
+        f"{remedy}."
     )

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxscm._precision import epsilon
+from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.named import TwoSlopes, erf, gelu
-from jaxscm.averages.pair import Moments, Scalar
+from jaxscm.averages.pair import Moments
 
 Formula = Callable[[Any, Any, Scalar, Scalar, Scalar], Moments]
 
@@ -76,19 +77,3 @@ def closed_form(f: AbstractActivation, g: AbstractActivation) -> ClosedForm | No
         if isinstance(f, family) and isinstance(g, family):
             return ClosedForm(formula)
     return None
-
-
-def erf_i4(C: Float[Array, "L L"], i: Any, k: Any) -> Float[Array, "L L"]:
-    """I4 = ⟨g′(z_i) g′(z_k) g(z_a) g(z_b)⟩ of erf, for all a and b.
-
-    g′ is a Gaussian, so each factor g′(z) only reweights the fields: it takes C to
-    C − C_{·z} C_{z·} / (1 + C_zz), with a factor √(2/π) / √(1 + C_zz). What is left is erf's I2.
-    """
-    factor = jnp.asarray(2 / math.pi)
-    for field in (i, k):
-        row = C[field]
-        widened = 1 + row[field]
-        C = C - jnp.outer(row, row / widened)
-        factor = factor * jax.lax.rsqrt(widened)
-    scale = jax.lax.rsqrt(1 + jnp.diagonal(C))
-    return factor * 2 / math.pi * jnp.arcsin(C * jnp.outer(scale, scale))

@@ -2,12 +2,15 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import roots_legendre
+
+from jaxscm._types import Scalar
 
 _legendre = functools.cache(roots_legendre)
 
@@ -48,6 +51,24 @@ def split_rule(
     points, weights = _legendre(nodes)
     z = lower + width * ((points + 1) / 2)
     return z, width * (weights / 2) * normal_density(z)
+
+
+def split_plane(
+    first: Float[Array, " m"],
+    second: Float[Array, " n"],
+    c: Scalar,
+    s: Scalar,
+    rule: Callable[[Array], tuple[Array, Array]],
+) -> tuple[Float[Array, "v u"], Float[Array, "v u"], Float[Array, " v"], Float[Array, " v"]]:
+    """u, v and their weights, for kinks where c u + s v is in `first` or c u − s v in `second`.
+
+    With s ≤ c, splitting u at those lines, and v where they cross, leaves smooth pieces also as
+    s → 0.
+    """
+    v, v_weights = (part.ravel() for part in rule((first[:, None] - second).ravel() / (2 * s)))
+    lines = jnp.hstack([first - s * v[:, None], second + s * v[:, None]]) / c
+    u, u_weights = (part.reshape(len(v), -1) for part in rule(lines))
+    return u, u_weights, v, v_weights
 
 
 def _sorted(breaks: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -35,14 +36,14 @@ def expand(
     """The first `count` coefficients of g and of g′ at each variance.
 
     With `by_parts`, a_n = σ d_{n−1}/√n. That halves the work and, unlike the way from a to d,
-    does not divide by σ.
+    does not divide by σ. Coefficients that have a closed form use it either way.
     """
     std = standard_deviation(g, variance)
     if (exact := mean_and_slopes(g, std[:, None], count)) is not None:
         return _from_slopes(std, *exact)
     if len(g.kinks):
         value, slope, z, weights = _samples_around_kinks(g, std, resolution)
-        project = functools.partial(_project_by_recurrence, z, weights, count)
+        project = functools.partial(project_by_recurrence, z, weights, count)
     else:
         z, weights = map(jnp.asarray, even_rule(resolution))
         value, slope = g._value_and_slope(std[:, None] * z)
@@ -97,16 +98,28 @@ def _samples_around_kinks(
     return value, slope, z, weights
 
 
-def _project_by_recurrence(
+def project_by_recurrence(
     z: Float[Array, "units nodes"],
     weights: Float[Array, "units nodes"],
     count: int,
     samples: Float[Array, "units nodes"],
 ) -> Float[Array, "units count"]:
+    return _recurrence(z, weights * samples, count, lambda terms: terms.sum(axis=-1)).T
+
+
+def weighted_basis(
+    z: Float[Array, " nodes"], weights: Float[Array, " nodes"], count: int
+) -> Float[Array, "count nodes"]:
+    """Like `projection`, for nodes that move."""
+    return _recurrence(z, weights, count, lambda terms: terms)
+
+
+def _recurrence(z: Array, factor: Array, count: int, keep: Callable[[Array], Array]) -> Array:
+    """keep(factor · h_n(z)) for each n."""
+
     def step(last_two: tuple[Array, Array], n: Array) -> tuple[tuple[Array, Array], Array]:
         previous, current = last_two
         following = (z * current - jnp.sqrt(n) * previous) * jax.lax.rsqrt(n + 1)
-        return (current, following), current.sum(axis=-1)
+        return (current, following), keep(current)
 
-    first = jnp.zeros_like(z), weights * samples
-    return jax.lax.scan(step, first, jnp.arange(count, dtype=dtype()))[1].T
+    return jax.lax.scan(step, (jnp.zeros_like(z), factor), jnp.arange(count, dtype=dtype()))[1]

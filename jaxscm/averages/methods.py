@@ -1,17 +1,15 @@
 """The one place that picks a method for a pair of activations."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-from jaxtyping import Array
 
 from jaxscm.activations.base import AbstractActivation
-from jaxscm.activations.named import erf
-from jaxscm.averages.closed_forms import closed_form, erf_i4
+from jaxscm.averages.closed_forms import closed_form
 from jaxscm.averages.pair import PairMethod
 from jaxscm.averages.quadrature import SplitQuadrature
+from jaxscm.averages.quartic.choice import AnyTerm, finer
 from jaxscm.averages.series import Series
 
 
@@ -22,23 +20,28 @@ class Scheme:
 
     `resolution` is the length of a series that is chosen automatically, and sets the density of
     every grid. `order` forces the paper's series. It is traced, and masks a series of `room` terms,
-    so that a study of many orders compiles once.
+    so that a study of many orders compiles once. `eta_term` computes I4, if it is needed.
     """
 
     resolution: int = field(metadata={"static": True})
     order: Any = None
     room: int = field(default=0, metadata={"static": True})
     by_parts: bool = field(default=True, metadata={"static": True})
+    eta_term: AnyTerm | None = field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, resolution: int, order: int | None) -> "Scheme":
-        return cls(
-            resolution, order, 0 if order is None else max(32, 1 << (order - 1).bit_length())
-        )
+    def of(cls, resolution: int, order: int | None, eta_term: AnyTerm | None = None) -> "Scheme":
+        room = 0 if order is None else max(32, 1 << (order - 1).bit_length())
+        return cls(resolution, order, room, eta_term=eta_term)
 
     def finer(self) -> "Scheme":
-        """A scheme to check this one against. It integrates g itself, so a wrong g′ shows."""
+        """A scheme to check this one against. It integrates a custom g, so a wrong g′ shows."""
         return replace(self, resolution=2 * self.resolution, by_parts=False)
+
+    def with_finer_eta_term(self) -> "Scheme | None":
+        """None if there is no such term, or if it is exact."""
+        term = finer(self.eta_term)
+        return None if term is None else replace(self, eta_term=term)
 
     def untruncated(self) -> "Scheme":
         return replace(self, order=None)
@@ -51,8 +54,3 @@ class Scheme:
         if len(f.kinks) and len(g.kinks):
             return SplitQuadrature(self.resolution)
         return Series(self.resolution, self.resolution, self.by_parts)
-
-
-def i4_method(*activations: AbstractActivation) -> Callable[[Array, Any, Any], Array] | None:
-    """I4 for two given fields and all pairs of the others, or None if there is no method."""
-    return erf_i4 if all(isinstance(g, erf) for g in activations) else None

@@ -1,18 +1,20 @@
 """All the averages of a student and a teacher network at once."""
 
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._batching import bounded_vmap
+from jaxscm._modules import assemble
 from jaxscm._precision import FULL
 from jaxscm.activations.base import AbstractActivation
-from jaxscm.averages.methods import Scheme, i4_method
+from jaxscm.averages.methods import Scheme
 from jaxscm.averages.pair import Moments, PairMethod, i3_of_pair
+from jaxscm.averages.quartic.term import Network, Term
 
 # Up to this many units, one fused loop over all triples is faster than a matrix product.
 _NARROW = 12
@@ -29,6 +31,8 @@ class NetworkAverages(eqx.Module):
     scheme: Scheme
     teacher_units: Any
     teacher_i2: Float[Array, "M M"]
+    teacher_pairs: Any
+    converged: "NetworkAverages | None"  # For the η² term, which `order` does not cut.
 
     def __init__(
         self,
@@ -42,6 +46,11 @@ class NetworkAverages(eqx.Module):
         self.teacher_units = cross.prepare(teacher, _diagonal(T))
         units = self.teacher_units if own == cross else own.prepare(teacher, _diagonal(T))
         self.teacher_i2 = _all_pairs(own, teacher, teacher, units, units, T).values
+        self.teacher_pairs = self.converged = None
+        if scheme.eta_term is not None and scheme.order is not None:
+            self.converged = NetworkAverages(student, teacher, T, scheme.untruncated())
+        elif scheme.eta_term is not None:
+            self.teacher_pairs = scheme.eta_term.prepare(teacher, T)
 
     def pairs(self, Q: Float[Array, "K K"], R: Float[Array, "K M"]) -> Moments:
         """The moments of each student unit with every unit, K × L."""
@@ -74,22 +83,36 @@ class NetworkAverages(eqx.Module):
         curvature = jnp.sum(pairs.curvature * weights, axis=-1, keepdims=True)
         return curvature * C[: len(curvature)] + jnp.dot(pairs.slopes * weights, C, precision=FULL)
 
-    def summed_i4(self, C: Float[Array, "L L"], weights: Float[Array, " L"]) -> Float[Array, "K K"]:
-        """Σ_ab weights_a weights_b I4[i, k, a, b], computed for i ≤ k only."""
-        i4 = i4_method(self.student, self.teacher)
-        assert i4 is not None
-        K = len(C) - len(self.teacher_i2)
-        rows, columns = np.triu_indices(K)
-        place = np.empty((K, K), int)
-        place[rows, columns] = place[columns, rows] = np.arange(len(rows))
-        both = jnp.outer(weights, weights)
-        return bounded_vmap(lambda i, k: jnp.sum(both * i4(C, i, k)), C.size)(rows, columns)[place]
+    def summed_i4(
+        self, pairs: Moments, C: Float[Array, "L L"], weights: Float[Array, " L"], noise: ArrayLike
+    ) -> Float[Array, "K K"]:
+        """⟨g′(z_i) g′(z_k) (Δ² + noise)⟩ = Σ_ab w_a w_b I4[i, k, a, b] + noise ⟨g′ g′⟩."""
+        K = len(pairs.values)
+        if (converged := self.converged) is not None:
+            return converged.summed_i4(converged.pairs(C[:K, :K], C[:K, K:]), C, weights, noise)
+        slopes = (pairs.slopes[:, :K] + pairs.slopes[:, :K].T) / 2
+        square = jnp.sum(jnp.outer(weights, weights) * self.i2(pairs))
+        term: Term | None = self.scheme.eta_term
+        if term is None:
+            return slopes * (square + noise)
+        network = Network(self.student, self.teacher, C, weights, slopes, square)
+        return term.summed(network, self.teacher_pairs) + noise * slopes
 
-    def size(self, K: int) -> int:
+    def rough(self) -> "NetworkAverages":
+        """A cheap copy, whose η² term takes g′ g′ and Δ² to be independent."""
+        changes = {"scheme": replace(self.scheme, eta_term=None), "converged": None}
+        return assemble(NetworkAverages, **vars(self) | changes)
+
+    def size_of_pairs(self, K: int) -> int:
         """Roughly how many numbers `pairs` holds in memory."""
         f = self.student
         largest = max(self.scheme.method(f, g).size(f, g) for g in (f, self.teacher))
         return K * (K + len(self.teacher_i2)) * largest
+
+    def size(self, K: int) -> int:
+        """The same with the η² term."""
+        term, L = self.scheme.eta_term, K + len(self.teacher_i2)
+        return self.size_of_pairs(K) + (0 if term is None else term.size(K, L))
 
 
 def _diagonal(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:

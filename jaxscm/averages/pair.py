@@ -4,12 +4,11 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._precision import epsilon
+from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
-
-Scalar = Float[Array, ""]
 
 
 class Moments(NamedTuple):
@@ -49,7 +48,7 @@ def standard_deviation(g: AbstractActivation, variance: Float[Array, "*n"]) -> F
     return jnp.sqrt(jnp.where(variance >= 0, variance, 0) + epsilon() ** 1.25)
 
 
-def clip_rounding(x: Array, lowest: float, highest: float) -> Array:
+def clip_rounding(x: Array, lowest: ArrayLike, highest: ArrayLike) -> Array:
     """Clip a value that only numerical error puts out of range, and keep its derivative."""
     fixed = jax.lax.stop_gradient(x)
     return jnp.clip(fixed, lowest, highest) + (x - fixed)

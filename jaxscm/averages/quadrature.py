@@ -1,8 +1,7 @@
 """Two-dimensional quadrature for two kinked activations, where the series converges like N^(-1/2).
 
 The fields are x = σ_x (c u + s v) and y = ±σ_y (c u − s v), with u and v independent and
-c², s² = (1 ± |ρ|)/2. Kinks are then lines of slope s/c ≤ 1 in the (v, u) plane. Splitting u at
-those lines, and v where they cross, leaves smooth pieces for every ρ, also as ρ → ±1.
+c², s² = (1 ± |ρ|)/2.
 """
 
 import math
@@ -13,9 +12,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._precision import epsilon
+from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
-from jaxscm.averages.grids import normal_density, split_rule
-from jaxscm.averages.pair import Moments, Scalar, clip_rounding, standard_deviation
+from jaxscm.averages.grids import normal_density, split_plane, split_rule
+from jaxscm.averages.pair import Moments, clip_rounding, standard_deviation
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,8 @@ class SplitQuadrature:
         rho = clip_rounding(covariance / (x * y), -1, 1) * (1 - shrinkage)
         side = jnp.where(rho < 0, -1.0, 1.0)
         c, s = jnp.sqrt((1 + side * rho) / 2), jnp.sqrt((1 - side * rho) / 2)
-        f_kinks, g_kinks = f.kinks / x, side * g.kinks / y
-
-        crossings = (f_kinks[:, None] - g_kinks).ravel() / (2 * s)
-        v, v_weights = (part.reshape(-1, 1) for part in self._rule(crossings))
-        u, u_weights = self._rule(jnp.hstack([f_kinks - s * v, g_kinks + s * v]) / c)
-        shift, weights = s * v[..., None], v_weights[..., None] * u_weights
+        u, u_weights, v, v_weights = split_plane(f.kinks / x, side * g.kinks / y, c, s, self._rule)
+        shift, weights = s * v[:, None], v_weights[:, None] * u_weights
         z = c * u + shift
         f_value, f_slope = f._value_and_slope(x * z)
         g_value, g_slope = g._value_and_slope(side * y * (c * u - shift))

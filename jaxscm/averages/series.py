@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.hermite import Expansion, expand
-from jaxscm.averages.pair import Moments, Scalar
+from jaxscm.averages.pair import Moments
 
 
 @dataclass(frozen=True)

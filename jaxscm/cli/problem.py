@@ -7,9 +7,9 @@ import numpy as np
 from jaxscm._inputs import as_count, as_floats, unknown
 from jaxscm.cli.config import SECTIONS, Config
 from jaxscm.dynamics.scenario import Scenario
-from jaxscm.dynamics.solve import MAX_TIMES
 from jaxscm.dynamics.starts import graded_teacher, isotropic_teacher, random_start, saad_solla_start
 from jaxscm.dynamics.state import State
+from jaxscm.dynamics.validation import MAX_TIMES
 
 _TEACHERS = {"isotropic": isotropic_teacher, "graded": graded_teacher}
 # Two ways to say the same thing. A run may use only one of them.

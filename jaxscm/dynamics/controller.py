@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxscm._precision import epsilon
+from jaxscm.dynamics.jumps import Jumps
 
 Rows = Float[Array, "K columns"]
 
@@ -80,7 +81,9 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     rtol: float
     atol: float
     norm: Callable[[Any], Array]
-    largest: Float[Array, ""]
+    largest: Float[Array, ""]  # Of any overlap.
+    longest: Float[Array, ""] | None  # Of any step.
+    jumps: Jumps | None
     field: Callable[[Any, Rows, Any], Rows] = eqx.field(static=True)
     reach: float | None = eqx.field(static=True)
 
@@ -102,6 +105,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         error_order: Any,
     ) -> tuple[Any, Any]:
         t1, control = self._error_control().init(terms, t0, t1, y0, dt0, args, func, error_order)
+        t1 = t1 if self.jumps is None else self.jumps.shorten(t0, t1)
         zero = jnp.zeros((), y0.dtype)
         due_in = jnp.array(-2 * _STEPS_PER_ITERATION)  # Three iterations to begin with.
         stiffness = _Stiffness(zero, _generic_direction(y0), due_in)
@@ -124,6 +128,11 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         )
         y = jax.lax.stop_gradient(jnp.where(keep, y1_candidate, y0))
         step = jax.lax.stop_gradient(end - start)
+        if self.longest is not None:
+            step = jnp.minimum(step, self.longest)
+        if self.jumps is not None:
+            start, step, jumped = self.jumps.cross(start, step, keep)
+            stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
         if self.reach is not None:
             stiffness = self._track(*jax.lax.stop_gradient((start, y, args, stiffness)))
             step = jnp.minimum(step, self.reach / stiffness.radius)
@@ -133,14 +142,8 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         result = diffrax.RESULTS.where(
             lost, diffrax.RESULTS.dt_min_reached, diffrax.RESULTS.successful
         )
-        return (
-            keep,
-            start,
-            start + step,
-            jumped,
-            ControllerState(control, stiffness, chatter),
-            result,
-        )
+        end = start + step if self.jumps is None else self.jumps.shorten(start, start + step)
+        return keep, start, end, jumped, ControllerState(control, stiffness, chatter), result
 
     def _track(self, t: Any, y: Rows, args: Any, stiffness: _Stiffness) -> _Stiffness:
         def iterate(last: _Stiffness) -> _Stiffness:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxscm._inputs import concrete
+from jaxscm.averages.quartic.choice import Method
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 
@@ -34,6 +35,7 @@ class Settings:
     max_steps: int
     solver: str
     adjoint: str
+    method: Method | None = None
 
 
 class Curve(eqx.Module):
@@ -62,6 +64,11 @@ class Curve(eqx.Module):
     until: Float[Array, ""] | None
     settings: Settings = eqx.field(static=True)
 
+    @property
+    def method(self) -> Method | None:
+        """How the η² term was computed, with its resolution filled in; None for `small_eta`."""
+        return self.settings.method
+
     def __repr__(self) -> str:
         values = [concrete(x) for x in (self.alpha, self.eps_g, self.status, self.truncation_error)]
         alpha, eps_g, status, error = values
@@ -70,10 +77,11 @@ class Curve(eqx.Module):
         K, M = self.R.shape[1:]
         reached = eps_g[np.isfinite(eps_g)]
         errors = f"{reached[0]:.3g} → {reached[-1]:.3g}" if reached.size else "not reached"
+        method = "" if self.method is None else f", method={self.method}"
         return (
             f"Curve({self.scenario.student!r} learns {self.scenario.teacher!r}, K={K}, M={M}, "
             f"{len(alpha)} times from α={alpha[0]:g} to {alpha[-1]:g}, ε_g {errors}, "
-            f"status={Status(int(status)).name}, truncation_error={error:.1e})"
+            f"status={Status(int(status)).name}, truncation_error={error:.1e}{method})"
         )
 
 

@@ -1,4 +1,4 @@
-"""The equations of motion, the generalisation error, and how wrong their averages are."""
+"""The equations of motion, and the generalisation error."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,6 @@ from jaxtyping import Array, Float
 
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.network import NetworkAverages
-from jaxscm.averages.pair import i3_of_pair
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, covariance, symmetric, unchecked_state
 
@@ -23,7 +22,7 @@ def derivatives(scenario: Scenario, averages: NetworkAverages, state: State) -> 
     dv_i/dα  = η_v ⟨g(x_i) Δ⟩
     """
     Q, R, v, K = state.Q, state.R, state.v, len(state.Q)
-    eta, decay = scenario.eta, scenario.weight_decay
+    eta, decay = scenario._eta_at(state.alpha), scenario.weight_decay
     C, w = covariance(Q, R, symmetric(scenario.T)), scenario._signed_weights(v)
     pairs = averages.pairs(Q, R)
 
@@ -32,8 +31,7 @@ def derivatives(scenario: Scenario, averages: NetworkAverages, state: State) -> 
     dR = eta * delta_y - (decay + scenario.drift) * R
     dQ = eta * (delta_x + delta_x.T) - 2 * decay * Q
     if not scenario.small_eta:
-        noise = scenario.noise_std**2 * symmetric(pairs.slopes[:, :K])
-        dQ += eta**2 * jnp.outer(v, v) * (averages.summed_i4(C, w) + noise)
+        dQ += eta**2 * jnp.outer(v, v) * averages.summed_i4(pairs, C, w, scenario.noise_std**2)
     dv = scenario.eta_v * jnp.sum(pairs.values * w, axis=-1)
     return unchecked_state(dQ, dR, dv, jnp.ones_like(state.alpha))
 
@@ -44,19 +42,3 @@ def eps_g(scenario: Scenario, averages: NetworkAverages, state: State) -> Float[
     error = jnp.sum(jnp.outer(w, w) * averages.i2(averages.pairs(state.Q, state.R))) / 2
     # Rounding can leave it just below zero. Lift the value only: the gradient there is right.
     return error - jax.lax.stop_gradient(jnp.minimum(error, 0))
-
-
-def disagreement(
-    scenario: Scenario, one: NetworkAverages, other: NetworkAverages, state: State
-) -> Float[Array, ""]:
-    """The largest gap between two schemes in any weighted I2 or I3, or in a sum of them."""
-    Q, R, v = state.Q, state.R, state.v
-    C, w = covariance(Q, R, scenario.T), scenario._signed_weights(v)
-    ours, theirs = one.pairs(Q, R), other.pairs(Q, R)
-    i2 = jnp.outer(w, w) * (one.i2(ours) - other.i2(theirs))
-    gap = jax.tree.map(jnp.subtract, ours, theirs)
-    # I3 sees its middle field only through the outer two, so those two cases stand for all.
-    K, norms = len(Q), jnp.diagonal(C)
-    first, last = i3_of_pair(gap, norms[:K, None], C[:K]), i3_of_pair(gap, C[:K], norms)
-    i3 = jnp.stack([w * first, w * last, one.summed_i3(gap, C, w)]) * v[:, None]
-    return jnp.maximum(jnp.abs(i3).max(), jnp.maximum(jnp.abs(i2).max(), jnp.abs(i2.sum() / 2)))

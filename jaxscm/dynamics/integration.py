@@ -7,27 +7,26 @@ from typing import Any, NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optimistix
 from jaxtyping import Array, Bool, Float
 
 from jaxscm._batching import bounded_vmap
 from jaxscm._precision import epsilon
-from jaxscm.averages import accuracy
+from jaxscm._types import Scalar
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.network import NetworkAverages
-from jaxscm.dynamics import equations
+from jaxscm.dynamics import equations, probing
 from jaxscm.dynamics.controller import Rows, StableController, stable_reach
 from jaxscm.dynamics.curve import Status
+from jaxscm.dynamics.jumps import Jumps
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, unchecked_state
-
-Scalar = Float[Array, ""]
+from jaxscm.schedules.base import AbstractSchedule
+from jaxscm.schedules.custom import Schedule
 
 RUNAWAY = 1e6
-# Fractions of the run at which the averages are checked, so that the check does not depend on
-# the output times. Spaced geometrically, because the early transient is short.
-_PROBES = np.concatenate([[0], np.geomspace(1e-4, 0.5, 10)])
+# A user's schedule may hold a feature that it does not declare, so no step may be too long.
+_LEAST_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Plan:
 
 class Outcome(NamedTuple):
     results: dict[str, Any]  # The computed fields of a Curve.
+    errors: probing.Errors
     largest_variance: Scalar
 
 
@@ -54,6 +54,7 @@ class _System(NamedTuple):
     scenario: Scenario
     averages: NetworkAverages
     fixed_v: Float[Array, " K"] | None
+    jumps: Jumps | None = None
 
     def pack(self, state: State) -> Rows:
         trained = [state.v[:, None]] if self.fixed_v is None else []
@@ -70,7 +71,13 @@ class _System(NamedTuple):
 
 @jax.jit  # diffrax traces this many times over; jit makes all but the first a cache hit.
 def _field(t: Any, y: Rows, system: _System) -> Rows:
+    t = t if system.jumps is None else system.jumps.inside(t)
     return system.pack(equations.derivatives(system.scenario, system.averages, system.unpack(t, y)))
+
+
+def _rough_field(t: Any, y: Rows, system: _System) -> Rows:
+    """Enough to find the fastest mode, and much quicker to differentiate."""
+    return _field(t, y, system._replace(averages=system.averages.rough()))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -81,6 +88,7 @@ def integrate(
     start: State,
     alpha: Float[Array, " time"],
     until: Scalar | None,
+    promise: float,
     valid: Bool[Array, ""] | None,
 ) -> Outcome:
     start = start._symmetrized()
@@ -90,8 +98,10 @@ def integrate(
     if valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.
         t0, alpha = jnp.where(valid, t0, 0), jnp.where(valid, alpha, 0)
     t1 = alpha[-1] if until is None else jnp.where(system.eps_g(t0, y0) > until, alpha[-1], t0)
+    if isinstance(scenario.eta, AbstractSchedule):
+        system = system._replace(jumps=Jumps.of(scenario.eta.jumps, t0, t1))
 
-    probes = jax.lax.stop_gradient(t0 + (t1 - t0) * _PROBES)
+    probes = jax.lax.stop_gradient(t0 + (t1 - t0) * probing.PROBES)
     times = jnp.concatenate([alpha, probes])
     by_time = jnp.argsort(times)
     solution = _run(plan, system, t0, t1, y0, jnp.minimum(times[by_time], t1), until)
@@ -104,18 +114,18 @@ def integrate(
     ys = jnp.where(reached[:, None, None], saved_y[as_given], final_y)
     n = len(alpha)
     states = jax.vmap(system.unpack)(alpha, ys[:n])
-    eps_g = bounded_vmap(system.eps_g, averages.size(len(y0)))(alpha, ys[:n])
-    probed = jnp.append(probes, final_t), jnp.concatenate([ys[n:], final_y[None]])
-    errors = _errors(scheme, *jax.lax.stop_gradient((system, *probed)))
-    slack = jax.lax.stop_gradient(solution.controller_state.chatter.slack)
-    error, unresolved = (jnp.maximum(error, slack) for error in errors)
+    eps_g = bounded_vmap(system.eps_g, averages.size_of_pairs(len(y0)))(alpha, ys[:n])
+    probed_t = jnp.append(jnp.minimum(probes, final_t), final_t)
+    probed = jax.vmap(system.unpack)(probed_t, jnp.concatenate([ys[n:], final_y[None]]))
+    slack = solution.controller_state.chatter.slack
+    errors = probing.errors(*jax.lax.stop_gradient((scenario, averages, probed, slack)))
 
     status = jnp.select(
         [
             False if valid is None else ~valid,
             solution.result == diffrax.RESULTS.max_steps_reached,
             (solution.result != diffrax.RESULTS.successful) & ~_stopped_at_until(solution),
-            ~(unresolved <= allowed_error(scenario, final_t - t0)),
+            ~(jnp.maximum(errors.from_pairs, errors.from_eta_term) <= promise),
         ],
         [Status.BAD_INPUT, Status.MAX_STEPS, Status.DIVERGED, Status.INACCURATE],
         Status.SUCCESS,
@@ -134,20 +144,11 @@ def integrate(
         "eps_g": where_reached(eps_g),
         "final": jax.tree.map(lambda x: jnp.where(usable, x, jnp.nan), final),
         "status": status,
-        "truncation_error": error,
+        "truncation_error": errors.truncation,
         "steps": solution.stats["num_steps"],
     }
-    largest = jnp.maximum(probed[1][:, :, : len(y0)].max(), scenario.T.max())
-    return Outcome(results, jax.lax.stop_gradient(largest))
-
-
-def allowed_error(scenario: Scenario, span: Scalar) -> Scalar:
-    """The error of the averages that still leaves the curve within its promised accuracy.
-
-    An error in the rates piles up for as long as the run lasts, or until the slowest mode relaxes.
-    """
-    pile_up = jnp.clip(jnp.maximum(scenario.eta, scenario.eta_v) * span, 1, 100)
-    return accuracy.promised_accuracy(scenario.student, scenario.teacher) / pile_up
+    largest = jnp.maximum(probed.Q.max(), scenario.T.max())
+    return Outcome(results, errors, jax.lax.stop_gradient(largest))
 
 
 def _run(
@@ -161,9 +162,13 @@ def _run(
 ) -> Any:
     scenario = system.scenario
     scale = jnp.maximum(jnp.maximum(jnp.abs(y0).max(), scenario.T.max()), 1)
-    fastest = len(y0) * (scenario.eta + scenario.eta_v) + scenario.weight_decay + scenario.drift
-    first_step = jnp.where(t1 > t0, jnp.fmin(0.02 / fastest, t1 - t0), 0)
-    largest, first_step = jax.lax.stop_gradient((RUNAWAY * scale, first_step))
+    eta = scenario._eta_at(t0)
+    fastest = len(y0) * (eta + scenario.eta_v) + scenario.weight_decay + scenario.drift
+    longest = (t1 - t0) / _LEAST_STEPS if isinstance(scenario.eta, Schedule) else None
+    first_step = jnp.fmin(0.02 / jnp.abs(fastest), t1 - t0 if longest is None else longest)
+    first_step = jnp.where(t1 > t0, first_step, 0)
+    largest, longest, first_step = jax.lax.stop_gradient((RUNAWAY * scale, longest, first_step))
+    jumps = system.jumps if system.jumps is not None and len(system.jumps.stops) else None
     event = None
     if until is not None:
         newton: Any = optimistix.Newton(rtol=epsilon() ** 0.6, atol=epsilon() ** 0.6)
@@ -184,7 +189,9 @@ def _run(
             atol=plan.atol,
             norm=optimistix.max_norm,  # Not the mean: in a wide network, few entries may move.
             largest=largest,
-            field=_field,
+            longest=longest,
+            jumps=jumps,
+            field=_rough_field,
             reach=stable_reach(type(plan.solver)),
         ),
         adjoint=plan.adjoint,
@@ -198,25 +205,3 @@ def _run(
 def _stopped_at_until(solution: diffrax.Solution) -> Bool[Array, ""]:
     """True also if rounding in a tiny ε_g kept the root finder from its last digits."""
     return jnp.asarray(False if solution.event_mask is None else solution.event_mask)
-
-
-def _errors(
-    scheme: Scheme, system: _System, times: Float[Array, " n"], ys: Float[Array, "n K columns"]
-) -> tuple[Scalar, Scalar]:
-    """The error of the averages, and the part of it that `order` did not ask for."""
-    scenario = system.scenario
-    if scheme.order is None and accuracy.is_exact((scenario.student, scenario.teacher)):
-        return jnp.zeros(()), jnp.zeros(())
-
-    def gap_to(other: Scheme) -> Scalar:
-        reference = equations.averages_for(scenario, other)
-
-        def at(t: Scalar, y: Rows) -> Scalar:
-            return equations.disagreement(scenario, system.averages, reference, system.unpack(t, y))
-
-        return bounded_vmap(at, reference.size(ys.shape[1]))(times, ys).max()
-
-    unresolved = accuracy.SAFETY * gap_to(scheme.finer())
-    if scheme.order is None:
-        return unresolved, unresolved
-    return accuracy.SAFETY * gap_to(scheme.untruncated().finer()), unresolved

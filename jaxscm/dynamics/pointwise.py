@@ -5,13 +5,16 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from jaxscm.averages.accuracy import as_order, as_resolution, largest_variance
-from jaxscm.averages.functions import checked_average
+from jaxscm._inputs import Verdict, all_of
+from jaxscm.averages.accuracy import largest_variance
+from jaxscm.averages.checked import checked_average
 from jaxscm.averages.methods import Scheme
+from jaxscm.averages.quartic.choice import Method
+from jaxscm.averages.refinement import Request
 from jaxscm.dynamics import equations
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
-from jaxscm.dynamics.validation import check_eta_squared_term, check_method, check_problem
+from jaxscm.dynamics.validation import as_request, check_problem, check_schedule
 
 
 def rates(
@@ -19,14 +22,15 @@ def rates(
     state: State,
     *,
     order: int | None = None,
-    method: None = None,
+    method: Method | str | None = None,
     resolution: int | None = None,
 ) -> State:
     """dQ/dα, dR/dα and dv/dα, as a `State` whose `alpha` is 1. The options are those of `solve`."""
-    valid = check_problem(scenario, state)
-    check_method(method)
-    check_eta_squared_term(scenario, state)
-    return _evaluate(_rates, scenario, state, valid, order, resolution)
+    valid = all_of(
+        check_problem(scenario, state), check_schedule(scenario, state.alpha, state.alpha)
+    )
+    request = as_request(scenario, state, order, method, resolution, not scenario.small_eta)
+    return _evaluate(_rates, scenario, state, request, valid)
 
 
 def generalization_error(
@@ -34,32 +38,20 @@ def generalization_error(
     state: State,
     *,
     order: int | None = None,
-    method: None = None,
+    method: Method | str | None = None,
     resolution: int | None = None,
 ) -> Float[Array, ""]:
     """ε_g = ⟨Δ²⟩/2, without the noise floor. The options are those of `solve`."""
     valid = check_problem(scenario, state)
-    check_method(method)
-    return _evaluate(_eps_g, scenario, state, valid, order, resolution)
+    request = as_request(scenario, state, order, method, resolution, eta_term=False)
+    return _evaluate(_eps_g, scenario, state, request, valid)
 
 
 def _evaluate(
-    average: Callable[..., Any],
-    scenario: Scenario,
-    state: State,
-    valid: Any,
-    order: int | None,
-    resolution: int | None,
+    average: Callable[..., Any], scenario: Scenario, state: State, request: Request, valid: Verdict
 ) -> Any:
-    return checked_average(
-        average,
-        (scenario, state),
-        (scenario.student, scenario.teacher),
-        largest_variance(state.Q, scenario.T),
-        valid,
-        as_order(order),
-        as_resolution(resolution),
-    )
+    largest = largest_variance(state.Q, scenario.T)
+    return checked_average(average, (scenario, state), request, largest, valid)
 
 
 def _rates(scheme: Scheme, scenario: Scenario, state: State) -> State:

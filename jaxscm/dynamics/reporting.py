@@ -1,16 +1,16 @@
 """Telling the user about a run that went wrong."""
 
 import equinox as eqx
-import jax.numpy as jnp
 
 from jaxscm._errors import AccuracyWarning, SolveError, warn
 from jaxscm._inputs import concrete
 from jaxscm.averages import accuracy
 from jaxscm.dynamics.curve import Curve, Status
+from jaxscm.dynamics.integration import Outcome
 
 _TRACED_MESSAGES = {
     Status.INACCURATE: "The averages lost accuracy: declare any kinks, or raise `resolution` "
-    "(an eager solve finds it: see curve.settings.resolution).",
+    "or the order of `method` (an eager solve finds both: see curve.settings).",
     Status.DIVERGED: "The run diverged: lower eta. With throw=False, curve.final.alpha says where.",
     Status.MAX_STEPS: "The run used up its steps: raise max_steps. With throw=False, "
     "curve.final.alpha says where.",
@@ -19,7 +19,7 @@ _TRACED_MESSAGES = {
 }
 
 
-def report(curve: Curve, largest_variance: jnp.ndarray, throw: bool) -> Curve:
+def report(curve: Curve, outcome: Outcome, promised: float, throw: bool) -> Curve:
     """Raise or warn as `curve.status` requires; under `jit` and `vmap`, at run time."""
     status = concrete(curve.status)
     if status is None:
@@ -27,9 +27,10 @@ def report(curve: Curve, largest_variance: jnp.ndarray, throw: bool) -> Curve:
     if status == Status.SUCCESS:
         return curve
     activations = curve.scenario.student, curve.scenario.teacher
-    error, promised = concrete(curve.truncation_error), accuracy.promised_accuracy(*activations)
-    cause = accuracy.likely_cause(activations, float(largest_variance))
-    rough = curve.settings.order is None and error is not None and error > promised
+    error, pairs, eta_term = map(float, outcome.errors)
+    at_fault = curve.method if eta_term > pairs else None
+    cause = accuracy.likely_cause(activations, float(outcome.largest_variance), at_fault)
+    rough = curve.settings.order is None and error > promised
     if throw and status != Status.INACCURATE:
         raise SolveError(_why_stopped(curve) + (f" {cause}" if rough else ""), curve)
     if rough or status == Status.INACCURATE:

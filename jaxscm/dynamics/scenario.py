@@ -20,10 +20,13 @@ from jaxscm._inputs import (
     unknown,
 )
 from jaxscm._modules import check_once
+from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.conversion import ActivationLike, as_activation, as_student
 from jaxscm.activations.inspection import require_continuous
 from jaxscm.dynamics.state import MAX_UNITS
+from jaxscm.schedules.base import AbstractSchedule
+from jaxscm.schedules.custom import Schedule
 
 RATES = ("eta", "noise_std", "weight_decay", "drift", "eta_v")
 
@@ -34,7 +37,7 @@ class Scenario(eqx.Module):
     Args:
         student, teacher: activations, each a name, a JAX function or an activation object.
         T: teacher–teacher overlaps, any positive semidefinite M × M matrix.
-        eta: the learning rate of the first layer.
+        eta: the learning rate of the first layer: a number, a schedule or a JAX function of α.
         small_eta: drop the η² term, and label noise with it. η then only rescales time.
         noise_std: the standard deviation of the label noise.
         weight_decay: the decay rate of the first layer, not multiplied by η.
@@ -46,12 +49,12 @@ class Scenario(eqx.Module):
     student: AbstractActivation
     teacher: AbstractActivation
     T: Float[Array, "M M"]
-    eta: Float[Array, ""]
+    eta: Scalar | AbstractSchedule
     small_eta: bool = eqx.field(static=True)
-    noise_std: Float[Array, ""]
-    weight_decay: Float[Array, ""]
-    drift: Float[Array, ""]
-    eta_v: Float[Array, ""]
+    noise_std: Scalar
+    weight_decay: Scalar
+    drift: Scalar
+    eta_v: Scalar
     teacher_v: Float[Array, " M"] | None
 
     def __init__(
@@ -71,7 +74,7 @@ class Scenario(eqx.Module):
         self.teacher = as_activation(teacher, "teacher")
         self.T = as_array("T", T, 2)
         require_square("T", self.T, MAX_UNITS)
-        self.eta = as_array("eta", eta, 0)
+        self.eta = _as_rate(eta)
         self.small_eta = as_flag("small_eta", small_eta)
         self.noise_std = as_array("noise_std", noise_std, 0)
         self.weight_decay = as_array("weight_decay", weight_decay, 0)
@@ -97,6 +100,9 @@ class Scenario(eqx.Module):
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    def _eta_at(self, alpha: Scalar) -> Scalar:
+        return self.eta._at(alpha) if isinstance(self.eta, AbstractSchedule) else self.eta
+
     def _signed_weights(self, v: Float[Array, " K"]) -> Float[Array, " L"]:
         """The weights w with Δ = Σ_a w_a g_a(z_a), over student and then teacher units."""
         u = jnp.ones(len(self.T)) if self.teacher_v is None else self.teacher_v
@@ -111,10 +117,18 @@ class Scenario(eqx.Module):
         return f"Scenario({', '.join(listed)})"
 
 
+def _as_rate(eta: Any) -> Scalar | AbstractSchedule:
+    if isinstance(eta, AbstractSchedule):
+        return eta
+    return Schedule(eta) if callable(eta) else as_array("eta", eta, 0)
+
+
 def check_scenario(scenario: Scenario) -> Verdict:
+    """A schedule is checked later, when the times are known."""
+    rates = {name: getattr(scenario, name) for name in RATES}
     return all_of(
         require_covariance("T", scenario.T),
         require_continuous("student", scenario.student),
         scenario.teacher_v is None or require_finite("teacher_v", scenario.teacher_v),
-        *(require_non_negative(name, getattr(scenario, name)) for name in RATES),
+        *(require_non_negative(name, rate) for name, rate in rates.items() if not callable(rate)),
     )

@@ -4,16 +4,12 @@ from typing import Any
 
 import diffrax
 import jax
-import numpy as np
-from jaxtyping import Array, Float
 
 from jaxscm._inputs import (
-    Verdict,
     all_of,
     as_array,
     as_count,
     as_flag,
-    as_floats,
     concrete,
     require,
 )
@@ -21,20 +17,16 @@ from jaxscm._modules import assemble
 from jaxscm._precision import by_precision, epsilon
 from jaxscm.averages import accuracy
 from jaxscm.averages.methods import Scheme
+from jaxscm.averages.quartic.choice import Method, Sobol
+from jaxscm.averages.refinement import Shortfall, refine
 from jaxscm.dynamics.curve import Curve, Settings, Status
 from jaxscm.dynamics.integration import Outcome, Plan, integrate
 from jaxscm.dynamics.reporting import report
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.seeds import warn_of_lost_seed
 from jaxscm.dynamics.state import State
-from jaxscm.dynamics.validation import (
-    check_eta_squared_term,
-    check_method,
-    check_problem,
-)
+from jaxscm.dynamics.validation import as_request, as_times, check_problem, check_schedule
 
-MAX_TIMES = 10**6
-MAX_OUTPUT_NUMBERS = 5 * 10**7
 _SOLVER = diffrax.Dopri8()
 _ADJOINT = diffrax.RecursiveCheckpointAdjoint()
 
@@ -45,7 +37,7 @@ def solve(
     alpha: Any,
     *,
     order: int | None = None,
-    method: None = None,
+    method: Method | str | None = None,
     resolution: int | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -64,10 +56,12 @@ def solve(
         alpha: the output times, ascending, in examples per input dimension.
         order: use exactly this many terms of the Hermite series, as the 2024 paper does. By
             default each pair of activations gets the most accurate fast method.
-        method: how the η² term is computed. Only the default, erf's closed form, exists.
+        method: how the η² term is computed. See `jaxscm.methods`; `curve.method` shows
+            which was chosen. `PairSeries(tolerance=1e-6)` asks for more than the default 1e-4.
         resolution: fixes how finely the averages are computed. By default an eager call raises
             it until the curve is accurate, which a call under `jit` or `vmap` cannot do.
-        rtol, atol: the integrator's tolerances: 1e-9 and rtol/100 (rtol is 1e-5 in float32).
+        rtol, atol: the integrator's tolerances: 1e-9 and rtol/100. rtol is 1e-6 if the η² term
+            is sampled, and 1e-5 in float32.
         max_steps: the most steps to try.
         until: stop where ε_g falls to this value. `final` is the state there.
         throw: if False, a failed run returns the part that it reached, and `status` says why.
@@ -80,86 +74,55 @@ def solve(
         SolveError: if the run diverges or runs out of steps.
     """
     valid = check_problem(scenario, start)
-    check_method(method)
-    check_eta_squared_term(scenario, start)
-    alpha, times_valid = _as_times(alpha, start)
-    valid = all_of(valid, times_valid)
+    request = as_request(scenario, start, order, method, resolution, not scenario.small_eta)
+    alpha, times_valid = as_times(alpha, start)
+    with jax.ensure_compile_time_eval():
+        last = alpha[-1] if callable(scenario.eta) else None
+    valid = all_of(valid, times_valid, check_schedule(scenario, start.alpha, last))
     if until is not None:
         until = as_array("until", until, 0)
         message = "until must be above 0; give the ε_g at which to stop."
         valid = all_of(valid, require(lambda _, until: until > 0, message, until))
-    order, resolution = accuracy.as_order(order), accuracy.as_resolution(resolution)
-    rtol, atol = _as_tolerances(rtol, atol)
+    rtol, atol = _as_tolerances(rtol, atol, sampled=isinstance(request.method, Sobol))
     max_steps = as_count("max_steps", max_steps, 10**8)
     throw, progress = as_flag("throw", throw), as_flag("progress", progress)
     solver, adjoint = _as_diffrax(solver, adjoint)
     # A traced rate may be swept or differentiated away from zero.
     trains_v = isinstance(scenario.eta_v, jax.core.Tracer) or bool(concrete(scenario.eta_v))
     plan = Plan(solver, adjoint, rtol, atol, max_steps, trains_v, progress)
-    activations = scenario.student, scenario.teacher
-    undecided = None if valid is True else valid
+    undecided, promise = None if valid is True else valid, request.promise
 
-    def attempt(rung: int) -> accuracy.Attempt[Outcome]:
-        outcome = integrate(plan, Scheme.of(rung, order), scenario, start, alpha, until, undecided)
-        if resolution is not None or concrete(outcome.results["status"]) != Status.INACCURATE:
-            return accuracy.Attempt(outcome)
-        wanted = accuracy.first_resolution(activations, float(outcome.largest_variance), order)
-        return accuracy.Attempt(outcome, float(outcome.results["truncation_error"]), wanted)
+    def attempt(scheme: Scheme) -> tuple[Outcome, Shortfall | None]:
+        outcome = integrate(plan, scheme, scenario, start, alpha, until, promise, undecided)
+        if concrete(outcome.results["status"]) != Status.INACCURATE:
+            return outcome, None
+        error, pairs, eta_term = map(float, outcome.errors)
+        excess = None if eta_term <= promise else eta_term / promise
+        variance = float(outcome.largest_variance)
+        return outcome, Shortfall(None if pairs <= promise else error, excess, variance)
 
-    first = resolution or _first_resolution(scenario, start, alpha, order)
-    outcome, used = accuracy.refine(attempt, first, activations)
+    leaves = jax.tree.leaves((scenario, start, alpha))
+    traced = any(isinstance(x, jax.core.Tracer) and concrete(x) is None for x in leaves)
+    outcome, used = refine(attempt, request, accuracy.largest_variance(start.Q, scenario.T), traced)
+    assert used.resolution is not None
     names = type(solver).__name__, type(adjoint).__name__
-    settings = Settings(order, used, rtol, atol, max_steps, *names)
+    settings = Settings(used.order, used.resolution, rtol, atol, max_steps, *names, used.method)
     curve = assemble(
         Curve, **outcome.results, scenario=scenario, start=start, until=until, settings=settings
     )
     warn_of_lost_seed(scenario, start, curve.final)
-    return report(curve, outcome.largest_variance, throw)
+    return report(curve, outcome, promise, throw)
 
 
-def _first_resolution(scenario: Scenario, start: State, alpha: Array, order: int | None) -> int:
-    variance = accuracy.largest_variance(start.Q, scenario.T)
-    leaves = jax.tree.leaves((scenario, start, alpha))
-    traced = any(isinstance(x, jax.core.Tracer) and concrete(x) is None for x in leaves)
-    if traced and variance is not None:
-        variance *= 2  # There is no second try, and a student may outgrow its teacher.
-    return accuracy.first_resolution((scenario.student, scenario.teacher), variance, order)
-
-
-def _as_times(alpha: Any, start: State) -> tuple[Float[Array, " time"], Verdict]:
-    single = not isinstance(alpha, list | tuple) and np.ndim(alpha) == 0
-    times = as_floats("alpha", [alpha] if single else alpha, 1)
-    if not 1 <= len(times) <= MAX_TIMES:
-        raise ValueError(f"alpha must hold 1 to {MAX_TIMES:,} output times, got {len(times):,}.")
-    if (numbers := len(times) * (start.Q.size + start.R.size)) > MAX_OUTPUT_NUMBERS:
-        raise ValueError(
-            f"The curve would hold {numbers:,} overlaps, past the limit of "
-            f"{MAX_OUTPUT_NUMBERS:,}; ask for fewer times in alpha."
-        )
-    return times, all_of(
-        require(
-            lambda _, t: (t >= 0) & (t < np.inf),
-            "alpha has a negative time; times count examples, so give 0 or more.",
-            times,
-        ),
-        require(lambda _, t: t[1:] >= t[:-1], "alpha is not sorted; give ascending times.", times),
-        require(
-            lambda _, t, t0: t[0] >= t0,
-            "alpha begins before start.alpha; give later times, or a start with alpha=0.",
-            times,
-            start.alpha,
-        ),
-    )
-
-
-def _as_tolerances(rtol: Any, atol: Any) -> tuple[float, float]:
+def _as_tolerances(rtol: Any, atol: Any, sampled: bool) -> tuple[float, float]:
     def number(name: str, value: Any, least: float) -> float:
         known = value if type(value) is float else concrete(as_array(name, value, 0))
         if known is None or not least <= known < 1:
             raise ValueError(f"{name} must be a plain number from {least:.0e} to 1, got {value}.")
         return float(known)
 
-    rtol = by_precision(float64=1e-9, float32=1e-5) if rtol is None else rtol
+    if rtol is None:
+        rtol = by_precision(float64=1e-6 if sampled else 1e-9, float32=1e-5)
     rtol = number("rtol", rtol, 4.5 * epsilon())
     return rtol, number("atol", rtol / 100 if atol is None else atol, 1e-30)
 

@@ -1,18 +1,22 @@
 """The checks that need a scenario and a state together."""
 
-from jaxscm._inputs import (
-    Verdict,
-    all_of,
-    is_semidefinite,
-    require,
-)
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm._inputs import Verdict, all_of, as_floats, is_semidefinite, require
 from jaxscm._modules import check_once
-from jaxscm.averages.methods import i4_method
+from jaxscm.averages.accuracy import as_order, as_resolution
+from jaxscm.averages.quartic.choice import as_method, choose
+from jaxscm.averages.quartic.term import quadruples
+from jaxscm.averages.refinement import Request
 from jaxscm.dynamics.scenario import Scenario, check_scenario
 from jaxscm.dynamics.state import State, check_state, covariance
+from jaxscm.schedules.base import AbstractSchedule
 
-# The η² term costs K²(K+M)²/2 arcsines per evaluation: a second at this width.
-MAX_UNITS_WITH_ETA_SQUARED = 128
+MAX_TIMES = 10**6
+MAX_OUTPUT_NUMBERS = 5 * 10**7
 
 
 def check_problem(scenario: Scenario, state: State) -> Verdict:
@@ -41,21 +45,44 @@ def check_problem(scenario: Scenario, state: State) -> Verdict:
     )
 
 
-def check_method(method: None) -> None:
-    if method is not None:
-        raise ValueError("method must be None: erf's closed form is the only one for the η² term.")
+def check_schedule(scenario: Scenario, first: Any, last: Any) -> Verdict:
+    return scenario.eta._check(first, last) if isinstance(scenario.eta, AbstractSchedule) else True
 
 
-def check_eta_squared_term(scenario: Scenario, state: State) -> None:
-    if scenario.small_eta:
-        return
-    if i4_method(scenario.student, scenario.teacher) is None:
+def as_times(alpha: Any, start: State, copies: int = 1) -> tuple[Float[Array, " time"], Verdict]:
+    single = not isinstance(alpha, list | tuple) and np.ndim(alpha) == 0
+    times = as_floats("alpha", [alpha] if single else alpha, 1)
+    if not 1 <= len(times) <= MAX_TIMES:
+        raise ValueError(f"alpha must hold 1 to {MAX_TIMES:,} output times, got {len(times):,}.")
+    if (numbers := copies * len(times) * (start.Q.size + start.R.size)) > MAX_OUTPUT_NUMBERS:
         raise ValueError(
-            "The η² term is available only when student and teacher are both 'erf', got "
-            f"{scenario.student.name!r} and {scenario.teacher.name!r}; set small_eta=True."
+            f"The result would hold {numbers:,} overlaps, past the limit of "
+            f"{MAX_OUTPUT_NUMBERS:,}; ask for fewer times in alpha."
         )
-    if (units := sum(state.R.shape)) > MAX_UNITS_WITH_ETA_SQUARED:
-        raise ValueError(
-            f"K + M = {units} is past the limit of {MAX_UNITS_WITH_ETA_SQUARED} for the η² term; "
-            "use fewer units or set small_eta=True."
-        )
+    return times, all_of(
+        require(
+            lambda _, t: (t >= 0) & (t < np.inf),
+            "alpha has a negative time; times count examples, so give 0 or more.",
+            times,
+        ),
+        require(lambda _, t: t[1:] >= t[:-1], "alpha is not sorted; give ascending times.", times),
+        require(
+            lambda _, t, t0: t[0] >= t0,
+            "alpha begins before start.alpha; give later times, or a start with alpha=0.",
+            times,
+            start.alpha,
+        ),
+    )
+
+
+def as_request(
+    scenario: Scenario, state: State, order: Any, method: Any, resolution: Any, eta_term: bool
+) -> Request:
+    activations, (K, M), method = (
+        (scenario.student, scenario.teacher),
+        state.R.shape,
+        as_method(method),
+    )
+    chosen = choose(method, activations[:1], activations[1:], K + M) if eta_term else None
+    order, resolution = as_order(order), as_resolution(resolution)
+    return Request(activations, order, resolution, chosen, quadruples(K, K + M))

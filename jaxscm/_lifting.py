@@ -37,9 +37,30 @@ class Program:
         return hash(self.digest)
 
 
-def lift(function: Callable[[Array], Any]) -> tuple[Program, tuple[Array, ...]]:
-    """Trace `function` as it is now."""
+def name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", "custom").replace("<lambda>", "custom")
 
+
+def lift(function: Callable[[Array], Any], role: str) -> tuple[Program, tuple[Array, ...]]:
+    """Trace `function` as it is now. An error message begins with `role`."""
+    try:
+        return _lift(function)
+    except Exception as error:
+        raise ValueError(f"{role} {_why_not_traceable(error)}") from error
+
+
+def _why_not_traceable(error: Exception) -> str:
+    if isinstance(error, jax.errors.TracerBoolConversionError):
+        return "branches on its argument in Python; use jnp.where or jnp.maximum."
+    if isinstance(
+        error, jax.errors.TracerArrayConversionError | jax.errors.ConcretizationTypeError
+    ):
+        return "calls NumPy, SciPy or math; write it with jax.numpy."
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"must be a differentiable JAX function of one number: {cause}."
+
+
+def _lift(function: Callable[[Array], Any]) -> tuple[Program, tuple[Array, ...]]:
     def scalar(x: Array) -> Array:  # A new object each time, so JAX cannot answer from its cache.
         y = jnp.asarray(function(x))
         if y.shape != () or jnp.iscomplexobj(y):

@@ -1,0 +1,120 @@
+"""The methods that prepare each pair of units once, and then join every two pairs."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm._batching import bounded_vmap, in_chunks
+from jaxscm._precision import epsilon
+from jaxscm._types import Scalar
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.averages.pair import standard_deviation
+from jaxscm.averages.quartic import contraction, plane_coefficients, two_slopes
+from jaxscm.averages.quartic.plane_coefficients import Part
+from jaxscm.averages.quartic.planes import Matrix, coupling, plane
+from jaxscm.averages.quartic.term import Network, quadruples, symmetric_from_upper
+
+_VALUES: Part = 0
+_SLOPES: Part = 1
+
+
+class ByPlanes(abc.ABC):
+    @abc.abstractmethod
+    def _expand(self, f: Any, g: Any, part: Part, std: Array, cov: Scalar) -> tuple[Matrix, Any]:
+        """The axes of a pair's plane, and what describes f g or f′ g′ on it."""
+
+    @abc.abstractmethod
+    def _covariances(self, F: Any, G: Any, A: Float[Array, "I J 2 2"]) -> Float[Array, "I J"]: ...
+
+    @abc.abstractmethod
+    def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
+        """Roughly how many numbers one pair holds in memory."""
+
+    @abc.abstractmethod
+    def _quadruple_size(self) -> int: ...
+
+    def size(self, K: int, L: int) -> int:
+        return quadruples(K, L) * self._quadruple_size()
+
+    def _planes(self, f: Any, g: Any, part: Part, C: Array, pairs: np.ndarray) -> Any:
+        a, b = pairs.T
+        std = jnp.stack([standard_deviation(f, C[a, a]), standard_deviation(g, C[b, b])], axis=1)
+        size = self._pair_size(f, g)
+        return bounded_vmap(lambda *pair: self._expand(f, g, part, *pair), size)(std, C[a, b])
+
+    def _join(self, F: Any, G: Any, between: Float[Array, "I J 2 2"]) -> Float[Array, "I J"]:
+        couple = jax.vmap(jax.vmap(coupling, (None, 0, 0)), (0, 0, None))
+        return self._covariances(F[1], G[1], couple(F[0], between, G[0]))
+
+    def prepare(self, teacher: AbstractActivation, T: Float[Array, "M M"]) -> Any:
+        return self._planes(teacher, teacher, _VALUES, T, _upper(len(T)))
+
+    def summed(self, network: Network, prepared: Any) -> Float[Array, "K K"]:
+        f, g, C, w, slopes, square = network
+        K, M = len(slopes), len(C) - len(slopes)
+        students, mixed = _upper(K), np.argwhere(np.ones((K, M))) + np.array([0, K])
+        F = self._planes(f, f, _SLOPES, C, students)
+        blocks = self._planes(f, f, _VALUES, C, students), self._planes(f, g, _VALUES, C, mixed)
+        G = jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks, prepared)
+        pairs = np.concatenate([students, mixed, _upper(M) + K])
+        a, b = pairs.T
+        weights = w[a] * w[b] * (2.0 - (a == b))
+
+        def rows(F: Any, students: Array) -> Float[Array, " I"]:
+            between = C[students[:, None, :, None], pairs[:, None, :]]
+            return jnp.sum(self._join(F, G, between) * weights, axis=-1)
+
+        size = len(pairs) * self._quadruple_size()
+        covariance = in_chunks(rows, size)(F, students)
+        return slopes * square + symmetric_from_upper(covariance, K)
+
+    def single(self, g: Sequence[AbstractActivation], C: Array, means: Scalar) -> Scalar:
+        F = self._planes(g[0], g[1], _SLOPES, C, np.array([[0, 1]]))
+        G = self._planes(g[2], g[3], _VALUES, C, np.array([[2, 3]]))
+        return means + self._join(F, G, C[None, None, :2, 2:])[0, 0]
+
+
+@dataclass(frozen=True)
+class SeriesTerm(ByPlanes):
+    order: int
+
+    def _expand(self, f: Any, g: Any, part: Part, std: Array, cov: Scalar) -> tuple[Matrix, Any]:
+        return plane_coefficients.expand_product(f, g, part, std, cov, self.order)
+
+    def _covariances(self, F: Any, G: Any, A: Float[Array, "I J 2 2"]) -> Float[Array, "I J"]:
+        return contraction.covariances(F, G, A)
+
+    def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
+        return plane_coefficients.nodes(f, g, self.order)
+
+    def _quadruple_size(self) -> int:
+        return self.order**2
+
+
+@dataclass(frozen=True)
+class TwoSlopesTerm(ByPlanes):
+    def _expand(self, f: Any, g: Any, part: Part, std: Array, cov: Scalar) -> tuple[Matrix, Any]:
+        # The average of two jumps changes with the root of the shrinkage, so there it is least.
+        fields = plane(std, cov, epsilon() if part == _SLOPES else None)
+        left, scale = jnp.array([f._left_slope(), g._left_slope()]), 1 if part == _SLOPES else std
+        odd, even = scale * (1 + left) / 2, scale * (1 - left) / 2
+        return fields.axes, two_slopes.Corner(fields.c, fields.s, odd, even)
+
+    def _covariances(self, F: Any, G: Any, A: Float[Array, "I J 2 2"]) -> Float[Array, "I J"]:
+        return jax.vmap(jax.vmap(two_slopes.covariance, (None, 0, 0)), (0, None, 0))(F, G, A)
+
+    def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
+        return 1
+
+    def _quadruple_size(self) -> int:
+        return 8 * two_slopes.NODES
+
+
+def _upper(units: int) -> np.ndarray:
+    return np.transpose(np.triu_indices(units))

@@ -1,0 +1,181 @@
+"""The methods for the η² term as users name them, and the one place that picks among them."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jaxscm._inputs import as_array, as_count, concrete, unknown
+from jaxscm._precision import by_precision
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.activations.named import TwoSlopes, erf
+from jaxscm.averages.quartic.by_planes import SeriesTerm, TwoSlopesTerm
+from jaxscm.averages.quartic.erf import ErfTerm
+from jaxscm.averages.quartic.sampling import SampledTerm
+
+MAX_ORDER = 192
+MAX_SAMPLED_NUMBERS = 2**23
+# K + M up to which each method is chosen unasked, and up to which it may be asked for.
+_WIDTHS = {ErfTerm: (64, 128), TwoSlopesTerm: (24, 64), SeriesTerm: (16, 64)}
+
+
+@dataclasses.dataclass(frozen=True)
+class ClosedForm:
+    """Exact. For erf with erf, and for any two of `relu`, `leaky_relu` and `linear`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PairSeries:
+    """A Hermite series of g′ g′ against g g, at a cost of K² (K + M)² `order`³.
+
+    Args:
+        order: the number of degrees to keep, an even number. By default it is chosen to meet
+            `tolerance`, and an eager call raises it if need be.
+        tolerance: the absolute error that a curve may have without a warning: 1e-4, or 1e-2 for
+            a student with kinks.
+    """
+
+    order: int | None = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.order is not None:
+            object.__setattr__(self, "order", as_count("order", self.order, MAX_ORDER, least=4))
+            if self.order % 2:
+                raise ValueError(f"The order of a PairSeries must be even, got {self.order}.")
+        _convert_tolerance(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sobol:
+    """A fixed quasi-random sample of all fields, at a cost of (K + M)² `points`.
+
+    Args:
+        points: the size of the sample, a power of two.
+        tolerance: the absolute error that a curve may have without a warning: 5e-2.
+    """
+
+    points: int = 8192
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "points", as_count("points", self.points, 2**20, least=256))
+        if self.points & (self.points - 1):
+            raise ValueError(f"points must be a power of two, such as 8192, got {self.points}.")
+        _convert_tolerance(self)
+
+
+Method = ClosedForm | PairSeries | Sobol
+AnyTerm = ErfTerm | TwoSlopesTerm | SeriesTerm | SampledTerm
+
+BY_NAME: dict[str, type[Method]] = {
+    "closed-form": ClosedForm,
+    "pair-series": PairSeries,
+    "sobol": Sobol,
+}
+
+
+def _convert_tolerance(method: PairSeries | Sobol) -> None:
+    if method.tolerance is not None:
+        value = concrete(as_array("tolerance", method.tolerance, 0))
+        if value is None or not value >= 1e-8:
+            raise ValueError(f"tolerance must be a plain number, 1e-8 or more, got {value}.")
+        plain = method.tolerance if type(method.tolerance) is float else float(value)
+        object.__setattr__(method, "tolerance", plain)
+
+
+def as_method(method: Any) -> Method | None:
+    """Text is a name with optional settings, such as "pair-series:order=32,tolerance=1e-6"."""
+    if method is None or isinstance(method, Method):
+        return method
+    if method in tuple(BY_NAME.values()) if isinstance(method, type) else False:
+        return method()
+    if not isinstance(method, str):
+        raise ValueError(f"method must be an object from jaxscm.methods or None, got {method!r}.")
+    name, _, listed = method.lower().partition(":")
+    kinds = {known.replace("-", ""): kind for known, kind in BY_NAME.items()}
+    if (kind := kinds.get(re.sub(r"[\s_-]", "", name))) is None:
+        raise unknown("method", name.strip(), BY_NAME)
+    fields = [field.name for field in dataclasses.fields(kind)]
+    settings: dict[str, Any] = {}
+    for item in filter(str.strip, listed.split(",")):
+        key, _, text = (part.strip() for part in item.rpartition("="))
+        if not fields:
+            raise ValueError(f"The method {name.strip()} has no settings; write its name alone.")
+        if (key := key or fields[0]) not in fields:
+            raise unknown("setting", key, fields)
+        if key in settings:
+            raise ValueError(f"{key} is given twice in {method!r}; keep one.")
+        try:
+            settings[key] = float(text)
+        except ValueError:
+            raise ValueError(f"Cannot read {key} in {method!r}; give a number.") from None
+    return kind(**settings)
+
+
+def to_text(method: Method) -> str:
+    name = next(name for name, kind in BY_NAME.items() if isinstance(method, kind))
+    listed = ",".join(f"{k}={x}" for k, x in dataclasses.asdict(method).items() if x is not None)
+    return f"{name}:{listed}" if listed else name
+
+
+def choose(
+    method: Method | None,
+    students: Sequence[AbstractActivation],
+    teachers: Sequence[AbstractActivation],
+    units: int,
+) -> Method:
+    """The most accurate method that is fast at this width, or the given one if it can run."""
+    exact = _closed_form([*students, *teachers])
+    if method is None:
+        if exact is not None and units <= _WIDTHS[type(exact)][0]:
+            method = ClosedForm()
+        else:
+            method = PairSeries() if units <= _WIDTHS[SeriesTerm][0] else Sobol()
+    if isinstance(method, Sobol):
+        if not 4 * units <= method.points <= MAX_SAMPLED_NUMBERS // units:
+            raise ValueError(
+                f"For K + M = {units}, points must be from {4 * units:,} to the memory limit of "
+                f"{MAX_SAMPLED_NUMBERS // units:,}, got {method.points:,}."
+            )
+        return dataclasses.replace(method, tolerance=method.tolerance or 5e-2)
+    if isinstance(method, ClosedForm) and exact is None:
+        names = " and ".join(dict.fromkeys(repr(g.name) for g in (*students, *teachers)))
+        raise ValueError(f"The η² term has no closed form for {names}; leave method out.")
+    limit = _WIDTHS[type(exact) if exact and isinstance(method, ClosedForm) else SeriesTerm][1]
+    if units > limit:
+        raise ValueError(
+            f"K + M = {units} is past the limit of {limit} for {type(method).__name__}; leave "
+            "method out, or use Sobol."
+        )
+    if isinstance(method, ClosedForm):
+        return method
+    kinked = any(len(g.kinks) for g in students)
+    default = by_precision(float64=1e-2 if kinked else 1e-4, float32=1e-2)
+    return dataclasses.replace(method, tolerance=method.tolerance or default)
+
+
+def _closed_form(activations: Sequence[AbstractActivation]) -> ErfTerm | TwoSlopesTerm | None:
+    for family, term in ((erf, ErfTerm()), (TwoSlopes, TwoSlopesTerm())):
+        if all(isinstance(g, family) for g in activations):
+            return term
+    return None
+
+
+def term_for(method: Method, activations: Sequence[AbstractActivation]) -> AnyTerm:
+    """What computes a method that has been chosen, and whose order has been set."""
+    if isinstance(method, Sobol):
+        return SampledTerm(method.points)
+    if isinstance(method, PairSeries):
+        assert method.order is not None
+        return SeriesTerm(method.order)
+    exact = _closed_form(activations)
+    assert exact is not None
+    return exact
+
+
+def finer(term: AnyTerm | None) -> AnyTerm | None:
+    """A term to check this one against, or None if it is exact."""
+    if isinstance(term, SeriesTerm):
+        return SeriesTerm(term.order + 2 * max(2, term.order // 4))
+    return SampledTerm(4 * term.points) if isinstance(term, SampledTerm) else None

@@ -1,0 +1,157 @@
+"""Σ_{n ≥ 1} ⟨F_n, A^⊗n G_n⟩: the covariance of functions on two planes with the coupling A.
+
+Both planes are rotated until A is diagonal. Mehler's formula then holds along each axis, and the
+sum is Σ_pq F_pq G_pq A_00^p A_11^q. Rotations are orthogonal, so this is stable at any order.
+
+Arrays are indexed by the degree n = p + q, then by q as [q % 2, q // 2], and last by the pair of
+planes.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxscm._precision import FULL
+from jaxscm.averages.quartic.planes import align, product, rotation
+
+Degrees = Float[Array, "order 2 half items"]
+Couplings = Float[Array, "2 2 items"]
+
+
+def covariances(
+    F: Float[Array, "I order order"], G: Float[Array, "J order order"], A: Float[Array, "I J 2 2"]
+) -> Float[Array, "I J"]:
+    """For every F with every G, given by their coefficients [p, q]. The order must be even."""
+    aligned = jax.vmap(align)(A.reshape(-1, 2, 2))
+    first, second = jax.vmap(rotation)(aligned.first), jax.vmap(rotation)(aligned.second)
+    turned = jax.vmap(lambda U, A, V: product(product(U.T, A), V), out_axes=-1)(
+        first, A.reshape(-1, 2, 2), second
+    )
+    diagonal = np.eye(2)[..., None] * aligned.strengths.T + turned - jax.lax.stop_gradient(turned)
+    F = _rotated(_polar(F)[..., None], first.reshape(A.shape))
+    G = _rotated(_polar(G)[..., None, :], second.reshape(A.shape))
+    return _overlap(F, G, diagonal).reshape(A.shape[:2])
+
+
+@functools.lru_cache(maxsize=8)
+def _modes(order: int) -> Float[np.ndarray, "order 2 half half"]:
+    """For each degree, the functions cos mθ (even q) and sin mθ (odd q), with m = n, n − 2, …
+
+    They are the singular vectors of the generator of rotations, which links even q with odd q.
+    """
+    modes = np.zeros((order, 2, order // 2, order // 2))
+    for n in range(1, order):  # Degree 0 is the product of the means, and is left out.
+        q = np.arange(n)
+        raising = np.diag(np.sqrt((q + 1) * (n - q)), -1)
+        sines, _, cosines = np.linalg.svd((raising - raising.T)[1::2, ::2])
+        even, odd = len(cosines), len(sines)
+        modes[n, 0, :even, :even] = cosines[::-1].T
+        modes[n, 1, :odd, even - odd : even] = sines[:, ::-1]
+    return modes
+
+
+def _by_parity(order: int) -> Int[np.ndarray, "2 half"]:
+    return np.arange(order).reshape(-1, 2).T
+
+
+def _polar(coefficients: Float[Array, "pairs order order"]) -> Float[Array, "order 2 half pairs"]:
+    order = coefficients.shape[-1]
+    n, q = np.arange(order)[:, None, None], _by_parity(order)
+    by_degree = jnp.moveaxis(coefficients, 0, -1)[np.maximum(n - q, 0), q]
+    return jnp.matmul(_modes(order).swapaxes(2, 3), by_degree, precision=FULL)
+
+
+def _rotated(polar: Array, rotations: Float[Array, "I J 2 2"]) -> Degrees:
+    """A rotation only shifts the phase of each mode."""
+    order, half = len(polar), len(polar) // 2
+    m = _by_parity(order)[:, None, :, None, None]
+    phase = _powers(jax.lax.complex(rotations[..., 0, 0], rotations[..., 1, 0]), m)
+    polar = polar.reshape(half, 2, *polar.shape[1:])
+    swapped = polar[:, :, ::-1] * np.reshape([1.0, -1.0], (2, 1, 1, 1))
+    shifted = (polar * phase.real + swapped * phase.imag).reshape(order, 2, half, -1)
+    return jnp.matmul(_modes(order), shifted, precision=FULL)
+
+
+def _powers(x: Array, exponents: np.ndarray) -> Array:
+    result = jnp.ones((), x.dtype)
+    for bit in range(int(exponents.max()).bit_length()):
+        result, x = result * jnp.where(exponents >> bit & 1, x, 1), x * x
+    return result
+
+
+# The rotations are held fixed, so A is diagonal in value but not in its derivatives. The rules
+# below supply those by Price's theorem, which also holds where the rotations are not unique.
+
+
+@jax.custom_jvp
+def _overlap(F: Degrees, G: Degrees, A: Couplings) -> Float[Array, " items"]:
+    return _total(F * _carried(G, A))
+
+
+@_overlap.defjvp
+def _overlap_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (F, G, A), (dF, dG, dA) = primals, tangents
+    change = _total(dF * _carried(G, A) + dG * _carried(F, A.swapaxes(0, 1)))
+    for i, j in np.ndindex(2, 2):
+        change += dA[i, j] * _overlap(_derivative(F, i), _derivative(G, j), A)
+    return _overlap(F, G, A), change
+
+
+@jax.custom_jvp
+def _carried(G: Degrees, A: Couplings) -> Degrees:
+    """The coefficients of G's conditional mean on the other plane."""
+    by_degree, by_q = _damping(A[0, 0], A[1, 1], len(G))
+    return G * by_degree[:, None, None] * by_q
+
+
+@_carried.defjvp
+def _carried_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (G, A), (dG, dA) = primals, tangents
+    change = _carried(dG, A)
+    for i, j in np.ndindex(2, 2):
+        change += dA[i, j] * _raised(_carried(_derivative(G, j), A), i)
+    return _carried(G, A), change
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _damping(larger: Array, smaller: Array, order: int) -> tuple[Array, Array]:
+    n, q = np.arange(order)[:, None], _by_parity(order)[..., None]
+    ratio = smaller / jnp.where(larger > 0, larger, 1)
+    return jax.lax.optimization_barrier((_powers(larger, n), _powers(ratio, q)))
+
+
+@_damping.defjvp
+def _damping_jvp(*_: Any) -> Any:
+    # Reverse mode drops a custom rule from the linear part, and would give a wrong number.
+    raise NotImplementedError("Past the second derivative, the η² term needs jax.jacfwd.")
+
+
+def _total(terms: Degrees) -> Float[Array, " items"]:
+    """As a product with ones, which is several times faster than XLA's sum."""
+    return jnp.tensordot(jnp.ones(terms.shape[:3]), terms, 3, precision=FULL)
+
+
+def _derivative(G: Degrees, axis: int) -> Degrees:
+    """h_p′ = √p h_{p−1}."""
+    return _shifted(_roots(len(G), axis) * G, -1, axis)
+
+
+def _raised(G: Degrees, axis: int) -> Degrees:
+    """The transpose of `_derivative`."""
+    return _roots(len(G), axis) * _shifted(G, 1, axis)
+
+
+def _shifted(G: Degrees, by: int, axis: int) -> Degrees:
+    """Each entry moved to the next higher or lower p, or q."""
+    natural = G.swapaxes(1, 2).reshape(len(G), len(G), -1)
+    moved = jax.lax.pad(natural, 0.0, [(by, -by, 0), (by * axis, -by * axis, 0), (0, 0, 0)])
+    return moved.reshape(len(G), -1, 2, G.shape[-1]).swapaxes(1, 2)
+
+
+def _roots(order: int, axis: int) -> Float[np.ndarray, "order 2 half 1"]:
+    n, q = np.broadcast_arrays(np.arange(order)[:, None, None], _by_parity(order))
+    return np.sqrt(np.maximum(q if axis else n - q, 0))[..., None]

@@ -1,0 +1,67 @@
+"""Two correlated fields span a plane, and two planes are coupled by a 2 × 2 matrix."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxscm._precision import epsilon
+from jaxscm._types import Scalar
+from jaxscm.averages.pair import clip_rounding
+
+Matrix = Float[Array, "2 2"]
+
+
+class Plane(NamedTuple):
+    """x = σ_x (c u + s v) and y = σ_y (c u − s v), for independent standard normal u and v.
+
+    Exchanging x and y only mirrors v, so errors cancel between equal units as the averages do.
+    """
+
+    std: Float[Array, " 2"]
+    c: Scalar
+    s: Scalar
+    axes: Matrix  # Takes (x, y) to (u, v).
+
+
+def plane(std: Float[Array, " 2"], covariance: Scalar, shrinkage: float | None = None) -> Plane:
+    """Each field gets a trace of noise of its own, so that equal fields still span a plane."""
+    shrinkage = epsilon() ** (2 / 3) if shrinkage is None else shrinkage
+    rho = clip_rounding(covariance / (std[0] * std[1]), -1, 1)
+    c, s = (jnp.sqrt(((1 + r) * (1 - shrinkage) + shrinkage) / 2) for r in (rho, -rho))
+    axes = jnp.array([[1, 1], [1, -1]]) / jnp.stack([c, s])[:, None] / std
+    return Plane(std, c, s, axes * (1 - shrinkage) ** 0.5 / 2)
+
+
+def coupling(first: Matrix, covariances: Matrix, second: Matrix) -> Matrix:
+    """The covariance of two planes' coordinates, from their axes and that of their fields."""
+    return product(product(first, covariances), second.T)
+
+
+def product(a: Matrix, b: Matrix) -> Matrix:
+    """a @ b, in a form that XLA fuses."""
+    return a[:, :1] * b[:1] + a[:, 1:] * b[1:]
+
+
+class Alignment(NamedTuple):
+    """A coupling as rotation(first) @ diag(strengths) @ rotation(second).T."""
+
+    first: Scalar
+    strengths: Float[Array, " 2"]  # Ordered by size; the second may be negative.
+    second: Scalar
+
+
+def align(A: Matrix) -> Alignment:
+    """The singular value decomposition. It is not differentiable, so it passes on no gradient."""
+    (a, b), (c, d) = jax.lax.stop_gradient(A)
+    turn, mirror = jnp.arctan2(c - b, a + d), jnp.arctan2(c + b, a - d)
+    turned, mirrored = (jnp.sqrt(x * x + y * y) / 2 for x, y in ((c - b, a + d), (c + b, a - d)))
+    # Only a trial step or rounding puts a correlation past 1.
+    strengths = jnp.clip(jnp.stack([turned + mirrored, turned - mirrored]), -1, 1)
+    return Alignment((mirror + turn) / 2, strengths, (mirror - turn) / 2)
+
+
+def rotation(angle: Scalar) -> Matrix:
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    return jnp.array([[cos, -sin], [sin, cos]])

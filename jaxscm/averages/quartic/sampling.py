@@ -1,0 +1,75 @@
+"""The η² term from a fixed Sobol sample of all K + M fields, at a cost of (K + M)² per point."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy.special import ndtri
+
+from jaxscm._precision import FULL, by_precision
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.averages.quartic.term import Network
+
+
+@dataclass(frozen=True)
+class SampledTerm:
+    """⟨F Δ²⟩ = ⟨Δ²⟩ (⟨F⟩ + the change in F's mean when points are weighted by Δ²).
+
+    Only the change is sampled, so the error shrinks with ε_g and the learned state stays fixed.
+    """
+
+    points: int
+
+    def prepare(self, teacher: AbstractActivation, T: Float[Array, "M M"]) -> None:
+        return None
+
+    def summed(self, network: Network, prepared: None) -> Float[Array, "K K"]:
+        student, teacher, C, weights, slopes, square = network
+        K = len(slopes)
+        # The teacher comes first in the factorisation, so that its fields stay put.
+        root = _root(C[::-1, ::-1])[::-1]
+        fields = jnp.dot(root, _normal_points(len(C), self.points), precision=FULL)
+        widths = 4 / self.points**0.5 * jnp.linalg.norm(root, axis=1, keepdims=True)
+        values, slope = _rounded(student, fields[:K], widths[:K])
+        values = jnp.concatenate([values, _rounded(teacher, fields[K:], widths[K:])[0]])
+        errors = jnp.dot(weights, values, precision=FULL) ** 2 + 1e-30
+        change = jnp.dot(slope * (errors / errors.sum() - 1 / self.points), slope.T, precision=FULL)
+        return square * (slopes + (change + change.T) / 2)
+
+    def size(self, K: int, L: int) -> int:
+        return L * self.points
+
+
+@functools.lru_cache(maxsize=4)
+def _normal_points(fields: int, points: int) -> Float[np.ndarray, "fields points"]:
+    """Each size has its own scrambling, so that two sizes check each other."""
+    from scipy.stats import qmc  # Slow to import.
+
+    uniform = qmc.Sobol(fields, seed=points).random(points).T
+    normal = ndtri(uniform + 2.0**-31)
+    normal -= normal.mean(axis=1, keepdims=True)
+    return np.linalg.solve(np.linalg.cholesky(normal @ normal.T / points), normal)
+
+
+def _root(C: Float[Array, "L L"]) -> Float[Array, "L L"]:
+    """A Cholesky factor that exists for equal units, and for a trial step that no vectors have."""
+    fixed = jax.lax.stop_gradient(C)
+    shift = 2 * jnp.maximum(-jnp.linalg.eigvalsh(fixed)[0], 0)
+    jitter = by_precision(float64=1e-7, float32=1e-4) * fixed.max() + 1e-30
+    return jnp.linalg.cholesky(C + (shift + jitter) * jnp.eye(len(C)))
+
+
+def _rounded(
+    g: AbstractActivation, x: Float[Array, "units points"], width: Float[Array, "units 1"]
+) -> tuple[Array, Array]:
+    """g and g′ with each corner rounded, or the rates would jump as points cross it."""
+    value, slope = g._value_and_slope(x)
+    left, right = g._slopes_beside_kinks()
+    for kink, turn in zip(g.kinks, right - left, strict=True):
+        near = jnp.maximum(1 - jnp.abs(x - kink) / width, 0)
+        value += turn * width * near**3 * (4 - near) / 16
+        slope -= turn * jnp.sign(x - kink) * near**2 * (3 - near) / 4
+    return value, slope

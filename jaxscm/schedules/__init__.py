@@ -1,0 +1,6 @@
+"""Learning rates that change with α. Pass one as `eta`; any JAX function of α works too."""
+
+from jaxscm.schedules.custom import Schedule
+from jaxscm.schedules.named import piecewise_constant, piecewise_linear, power_law
+
+__all__ = ["Schedule", "piecewise_constant", "piecewise_linear", "power_law"]

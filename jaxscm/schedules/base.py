@@ -1,0 +1,38 @@
+"""What every schedule offers."""
+
+import abc
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxscm._inputs import Verdict
+from jaxscm._precision import dtype
+from jaxscm._types import Scalar
+
+MAX_JUMPS = 10_000
+
+
+class AbstractSchedule(eqx.Module):
+    """A learning rate η(α). Call it on any array of times; its parameters are traced leaves.
+
+    `name` labels it, and `jumps` lists the times at which η or its slope jumps.
+    """
+
+    @abc.abstractmethod
+    def _at(self, alpha: Scalar) -> Scalar: ...
+
+    @abc.abstractmethod
+    def _check(self, first: ArrayLike, last: ArrayLike) -> Verdict:
+        """Whether it is a usable rate between these two times."""
+
+    @property
+    @abc.abstractmethod
+    def jumps(self) -> Float[Array, " jumps"]: ...
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def __call__(self, alpha: ArrayLike) -> Float[Array, "..."]:
+        return jnp.vectorize(lambda alpha: self._at(alpha))(jnp.asarray(alpha, dtype()))

@@ -1,0 +1,87 @@
+"""Schedules made from a user's function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxscm._inputs import Verdict, as_array, concrete, show
+from jaxscm._lifting import Program, lift, name_of
+from jaxscm._precision import epsilon
+from jaxscm._types import Scalar
+from jaxscm.schedules.base import MAX_JUMPS, AbstractSchedule
+
+
+class Schedule(AbstractSchedule):
+    """Any JAX function of α, such as an optax schedule, as it is at the moment of this call.
+
+    Args:
+        fn: the function. Whatever it closes over can be differentiated.
+        jumps: the times at which `fn` or its slope jumps. Steps end exactly there, and a time
+            has a gradient only if it is declared.
+        name: its label in plots and files; by default the function's own name.
+    """
+
+    _program: Program = eqx.field(static=True)
+    _name: str = eqx.field(static=True)
+    _numbers: tuple[Array, ...]
+    _jumps: Float[Array, " jumps"]
+
+    def __init__(
+        self,
+        fn: Callable[[Array], Any],
+        jumps: ArrayLike | Sequence[ArrayLike] | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise ValueError(f"Schedule takes a function of α, got {fn!r}; pass a number as it is.")
+        if jumps is None:
+            jumps = fn.jumps if isinstance(fn, AbstractSchedule) else ()
+        self._name = name_of(fn) if name is None else str(name)
+        self._jumps = as_array("jumps", [jumps] if jnp.isscalar(jumps) else jumps, 1)
+        if len(self._jumps) > MAX_JUMPS:
+            raise ValueError(f"{len(self._jumps):,} jumps are past the limit of {MAX_JUMPS:,}.")
+        self._program, self._numbers = lift(fn, f"The schedule {self._name!r}")
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def jumps(self) -> Float[Array, " jumps"]:
+        return self._jumps
+
+    def _at(self, alpha: Scalar) -> Scalar:
+        return self._program(self._numbers, alpha)
+
+    def _check(self, first: ArrayLike, last: ArrayLike) -> Verdict:
+        leaves, structure = jax.tree.flatten((self, first, last))
+        values = [concrete(leaf) for leaf in leaves]
+        if any(value is None for value in values):
+            return _first_fault(*jax.lax.stop_gradient((self, first, last)))[0]
+        with jax.ensure_compile_time_eval():
+            usable, alpha, eta = jax.device_get(_first_fault(*structure.unflatten(values)))
+        if not usable:
+            raise ValueError(
+                f"The schedule {self.name!r} gives eta = {eta:g} at α = {alpha:g}; it must be "
+                "finite and 0 or more throughout the run."
+            )
+        return True
+
+    def __repr__(self) -> str:
+        jumps = f", jumps={show(self.jumps)}" if self.jumps.size else ""
+        return f"Schedule({self.name}{jumps})"
+
+
+@jax.jit
+def _first_fault(schedule: Schedule, first: Scalar, last: Scalar) -> tuple[Array, Scalar, Scalar]:
+    """Whether all is well on an even grid and beside each jump, or else where it is not."""
+    beside = jnp.outer(schedule.jumps, 1 + 8 * epsilon() * jnp.array([-1, 1])).ravel()
+    times = jnp.concatenate([jnp.linspace(first, last, 1025), jnp.clip(beside, first, last)])
+    eta = schedule(times)
+    usable = (eta >= -8 * epsilon()) & (eta < jnp.inf)
+    return usable.all(), times[usable.argmin()], eta[usable.argmin()]

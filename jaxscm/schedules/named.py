@@ -1,0 +1,113 @@
+"""The built-in schedules. A class added here is known by its name in files."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxscm._inputs import (
+    Verdict,
+    all_of,
+    as_array,
+    require,
+    require_finite,
+    require_non_negative,
+    show,
+)
+from jaxscm._types import Scalar
+from jaxscm.schedules.base import MAX_JUMPS, AbstractSchedule
+
+
+class NamedSchedule(AbstractSchedule):
+    """A schedule that is fully described by its class and its fields, whatever the times."""
+
+    def __check_init__(self) -> None:
+        self._check(0.0, 0.0)
+
+    def _parameters(self) -> dict[str, Array]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{key}={show(value)}" for key, value in self._parameters().items())
+        return f"{self.name}({listed})"
+
+
+class _Piecewise(NamedSchedule):
+    times: Float[Array, " times"]
+    values: Float[Array, " values"]
+
+    def _set(self, times: Any, values: Any, extra_values: int) -> None:
+        self.times = as_array("times", [times] if jnp.isscalar(times) else times, 1)
+        self.values = as_array("values", values, 1)
+        if not 1 <= (count := len(self.times)) <= MAX_JUMPS:
+            raise ValueError(f"{self.name} takes 1 to {MAX_JUMPS:,} times, got {count:,}.")
+        if len(self.values) != count + extra_values:
+            raise ValueError(
+                f"{self.name} needs {count + extra_values} values for its {count} times, "
+                f"got {len(self.values)}."
+            )
+
+    @property
+    def jumps(self) -> Float[Array, " jumps"]:
+        return self.times
+
+    def _check(self, first: ArrayLike, last: ArrayLike) -> Verdict:
+        unsorted = f"The times of {self.name} are not ascending; sort them, and repeat none."
+        return all_of(
+            require_finite("times", self.times),
+            require(lambda _, t: t[1:] > t[:-1], unsorted, self.times),
+            require_non_negative(f"A value of {self.name}", self.values),
+        )
+
+
+class piecewise_constant(_Piecewise):
+    """`values[0]` at first, and `values[n + 1]` from `times[n]` on."""
+
+    def __init__(self, times: Any, values: Any) -> None:
+        self._set(times, values, extra_values=1)
+
+    def _at(self, alpha: Scalar) -> Scalar:
+        return self.values[jnp.sum(alpha >= self.times)]
+
+
+class piecewise_linear(_Piecewise):
+    """Straight lines through the points (`times[n]`, `values[n]`), and constant beyond them."""
+
+    def __init__(self, times: Any, values: Any) -> None:
+        self._set(times, values, extra_values=0)
+
+    def _at(self, alpha: Scalar) -> Scalar:
+        return jnp.interp(alpha, self.times, self.values)
+
+
+class power_law(NamedSchedule):
+    """`eta0` until `alpha0`, and then `eta0` / (1 + (α − `alpha0`)/`tau`)^`z`."""
+
+    eta0: Scalar
+    alpha0: Scalar
+    tau: Scalar
+    z: Scalar
+
+    def __init__(self, eta0: Any, alpha0: Any = 0.0, tau: Any = 1.0, z: Any = 1.0) -> None:
+        self.eta0, self.alpha0 = as_array("eta0", eta0, 0), as_array("alpha0", alpha0, 0)
+        self.tau, self.z = as_array("tau", tau, 0), as_array("z", z, 0)
+
+    @property
+    def jumps(self) -> Float[Array, " jumps"]:
+        return self.alpha0[None]
+
+    def _at(self, alpha: Scalar) -> Scalar:
+        return self.eta0 * (1 + jnp.maximum(alpha - self.alpha0, 0) / self.tau) ** -self.z
+
+    def _check(self, first: ArrayLike, last: ArrayLike) -> Verdict:
+        return all_of(
+            require_non_negative("eta0", self.eta0),
+            require_finite("power_law", self.alpha0, self.tau, self.z),
+            require(lambda _, tau: tau > 0, "tau must be above 0; it is a span of α.", self.tau),
+        )
+
+
+BY_NAME: dict[str, type[NamedSchedule]] = {
+    kind.__name__: kind for kind in (piecewise_constant, piecewise_linear, power_law)
+}
