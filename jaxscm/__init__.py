@@ -10,6 +10,7 @@ from jaxscm.activations import Activation
 from jaxscm.averages.functions import hermite_coefficients, i2, i3, i4
 from jaxscm.dynamics.curve import Curve, Status
 from jaxscm.dynamics.pointwise import generalization_error, rates
+from jaxscm.dynamics.runs import Simulation
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.solve import solve
 from jaxscm.dynamics.starts import (
@@ -21,6 +22,7 @@ from jaxscm.dynamics.starts import (
 )
 from jaxscm.dynamics.state import State
 from jaxscm.schedules import Schedule
+from jaxscm.simulation.simulate import simulate
 from jaxscm.storage.dataset import to_dataset
 from jaxscm.storage.files import load, save
 
@@ -31,6 +33,7 @@ __all__ = [
     "Scenario",
     "Schedule",
     "SeedWarning",
+    "Simulation",
     "SolveError",
     "State",
     "Status",
@@ -52,6 +55,7 @@ __all__ = [
     "saad_solla_start",
     "save",
     "schedules",
+    "simulate",
     "solve",
     "to_dataset",
 ]

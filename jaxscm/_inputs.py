@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxscm._precision import by_precision, dtype
 
@@ -81,6 +81,19 @@ def as_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, got {value!r}.")
     return bool(value)
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    """One JAX key of either style, or an integer seed."""
+    if not isinstance(key, jax.Array | np.ndarray):
+        return jax.random.key(as_count("key", key, 2**31 - 1, least=0))
+    if key.shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return jnp.asarray(key)
+    if key.shape == (2,) and key.dtype == np.uint32:
+        return jax.random.wrap_key_data(jnp.asarray(key))
+    if key.shape == () and key.dtype.kind in "iu":
+        return jax.random.key(key)
+    raise ValueError(f"key must be one integer or one JAX key, got {key.dtype} {key.shape}.")
 
 
 def require(test: Callable[..., Any], message: str, *arrays: Any) -> Verdict:

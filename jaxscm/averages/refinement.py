@@ -72,7 +72,8 @@ def _first(asked: Request, variance: float | None, traced: bool) -> Request:
     )
     method = asked.method
     if isinstance(method, PairSeries) and method.order is None:
-        order = orders.first_order(asked.activations, variance, asked.promise, asked.quadruples)
+        aim = asked.promise / (5 if traced else 1)
+        order = orders.first_order(asked.activations, variance, aim, asked.quadruples)
         method = dataclasses.replace(method, order=order)
     return dataclasses.replace(asked, resolution=resolution, method=method)
 

@@ -11,10 +11,11 @@ import typer
 from jaxscm._errors import SolveError
 from jaxscm._version import __version__
 from jaxscm.cli.reproduce import reproduce
+from jaxscm.cli.simulate import simulate
 from jaxscm.cli.solve import examples, solve
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (solve, examples, reproduce):
+for command in (solve, simulate, examples, reproduce):
     app.command()(command)
 
 # Typer bundles or imports Click, depending on its version, and exports only this subclass.
@@ -61,5 +62,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _complain(level: str, message: object) -> None:
     line = " ".join(str(message).split())
-    line = line.replace("throw=False", "--no-throw").replace("small_eta=True", "--small-eta")
+    line = line.replace("throw=False", "--no-throw")
     print(f"{level}: {line}", file=sys.stderr)

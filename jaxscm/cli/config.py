@@ -18,10 +18,11 @@ SECTIONS = {
     "start": ("Q", "R", "v", "K", "seed", "overlap", "dim", "norm"),
     "solve": (
         *("alpha", "alpha_max", "points", "until"),
-        *("order", "resolution", "rtol", "atol", "max_steps"),
+        *("order", "method", "resolution", "rtol", "atol", "max_steps"),
     ),
+    "simulate": ("dim", "runs", "seed", "inputs", "test_examples"),
 }
-_HOME = {key: section for section, keys in SECTIONS.items() for key in keys}
+_HOME = {key: section for section, keys in reversed(SECTIONS.items()) for key in keys}
 _KEYS = {key.lower(): key for key in _HOME}
 
 Config = dict[str, Any]
@@ -53,7 +54,7 @@ def read_file(path: Path) -> Config:
 
 
 def parse(text: str) -> Config:
-    """The keys of all sections in one dict."""
+    """The keys of all sections in one dict. Those of [simulate] begin with "simulate."."""
     try:  # Text pasted from a web page has non-breaking spaces.
         document = tomllib.loads(re.sub("\r\n?", "\n", text.replace("\xa0", " ")))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -77,9 +78,9 @@ def parse(text: str) -> Config:
             key = _KEYS.get(written.lower().replace("-", "_"))
             if key is None:
                 raise unknown("key", written, SECTIONS.get(section, ("format_version", *_HOME)))
-            if _HOME[key] != section:
+            if key not in SECTIONS.get(section, ()):
                 raise ValueError(f"{written!r} is in the wrong place; move it to [{_HOME[key]}].")
-            if key in config:
+            if (key := f"simulate.{key}" if section == "simulate" else key) in config:
                 raise ValueError(f"{key!r} is given twice; keep one.")
             config[key] = value
     return config

@@ -10,6 +10,7 @@ from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.starts import graded_teacher, isotropic_teacher, random_start, saad_solla_start
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import MAX_TIMES
+from jaxscm.schedules.text import parse_schedule
 
 _TEACHERS = {"isotropic": isotropic_teacher, "graded": graded_teacher}
 # Two ways to say the same thing. A run may use only one of them.
@@ -68,15 +69,27 @@ def _scenario(config: Config) -> Scenario:
             raise unknown("kind of T", T, _TEACHERS)
         width = as_floats("R", config["R"], 2).shape[1] if "R" in config else config.get("K", 2)
         T = teacher(width if M is None else M)
+    if isinstance(eta := arguments.get("eta"), str):
+        arguments["eta"] = _rate(eta)
     scenario = Scenario(T=T, **{"teacher": config["student"]} | arguments)
     if M not in (None, len(scenario.T)):
         raise ValueError(f"M is {M!r} but T has {len(scenario.T)} rows; leave M out or change T.")
     return scenario
 
 
+def _rate(text: str) -> Any:
+    try:
+        return float(text)
+    except ValueError:
+        return parse_schedule(text)
+
+
 def _start(config: Config, scenario: Scenario) -> State:
     M = len(scenario.T)
-    K, seed = config.get("K", M), as_count("seed", config.get("seed", 0), 2**31 - 1, least=0)
+    # A random start follows the simulation, unless it has settings of its own.
+    seed = as_count("seed", config.get("seed", config.get("simulate.seed", 0)), 2**31 - 1, least=0)
+    K = config.get("K", M)
+    dim: Any = config.get("dim", config.get("simulate.dim", 10_000))
     if "Q" in config and "R" in config:
         start = State(config["Q"], config["R"])
         if "K" in config and len(start.Q) != K:
@@ -89,7 +102,5 @@ def _start(config: Config, scenario: Scenario) -> State:
     elif "overlap" in config:
         start = saad_solla_start(K, M, key=seed, overlap=config["overlap"])
     else:
-        start = random_start(
-            K, scenario.T, key=seed, **{"dim": 10_000} | _pick(config, "dim", "norm")
-        )
+        start = random_start(K, scenario.T, key=seed, dim=dim, **_pick(config, "norm"))
     return State(start.Q, start.R, config.get("v"))

@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxscm._precision import epsilon
 from jaxscm.dynamics.jumps import Jumps
+from jaxscm.dynamics.trail import Trail
 
 Rows = Float[Array, "K columns"]
 
@@ -54,6 +55,7 @@ class ControllerState(NamedTuple):
     error_control: Any
     stiffness: _Stiffness
     chatter: Chatter
+    trail: Trail | None
 
 
 @functools.cache
@@ -86,6 +88,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     jumps: Jumps | None
     field: Callable[[Any, Rows, Any], Rows] = eqx.field(static=True)
     reach: float | None = eqx.field(static=True)
+    keeps_trail: bool = eqx.field(static=True)
 
     def _error_control(self, slack: Any = 0) -> diffrax.PIDController:
         return diffrax.PIDController(self.rtol, self.atol + slack, norm=self.norm)
@@ -109,7 +112,8 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         zero = jnp.zeros((), y0.dtype)
         due_in = jnp.array(-2 * _STEPS_PER_ITERATION)  # Three iterations to begin with.
         stiffness = _Stiffness(zero, _generic_direction(y0), due_in)
-        return t1, ControllerState(control, stiffness, Chatter(zero, zero))
+        trail = Trail.beginning(t0, y0) if self.keeps_trail else None
+        return t1, ControllerState(control, stiffness, Chatter(zero, zero), trail)
 
     def adapt_step_size(
         self,
@@ -122,12 +126,15 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         error_order: Any,
         controller_state: Any,
     ) -> tuple[Any, Any, Any, Any, Any, diffrax.RESULTS]:
-        control, stiffness, chatter = controller_state
-        keep, start, end, jumped, control, _ = self._error_control(chatter.slack).adapt_step_size(
+        control, stiffness, chatter, trail = controller_state
+        proposal: Any = self._error_control(chatter.slack).adapt_step_size(
             t0, t1, y0, y1_candidate, args, y_error, error_order, control
         )
+        keep, start, end, jumped, control, _ = proposal
         y = jax.lax.stop_gradient(jnp.where(keep, y1_candidate, y0))
         step = jax.lax.stop_gradient(end - start)
+        if trail is not None:
+            trail = trail.after(*jax.lax.stop_gradient((start, y, jnp.abs(y - y0).max())))
         if self.longest is not None:
             step = jnp.minimum(step, self.longest)
         if self.jumps is not None:
@@ -143,7 +150,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
             lost, diffrax.RESULTS.dt_min_reached, diffrax.RESULTS.successful
         )
         end = start + step if self.jumps is None else self.jumps.shorten(start, start + step)
-        return keep, start, end, jumped, ControllerState(control, stiffness, chatter), result
+        return keep, start, end, jumped, ControllerState(control, stiffness, chatter, trail), result
 
     def _track(self, t: Any, y: Rows, args: Any, stiffness: _Stiffness) -> _Stiffness:
         def iterate(last: _Stiffness) -> _Stiffness:

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -12,6 +11,9 @@ from jaxscm._inputs import concrete
 from jaxscm.averages.quartic.choice import Method
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
+
+# A run has diverged once an overlap passes this many times the start's, the teacher's and 1.
+RUNAWAY = 1e6
 
 
 class Status(enum.IntEnum):
@@ -82,16 +84,4 @@ class Curve(eqx.Module):
             f"Curve({self.scenario.student!r} learns {self.scenario.teacher!r}, K={K}, M={M}, "
             f"{len(alpha)} times from α={alpha[0]:g} to {alpha[-1]:g}, ε_g {errors}, "
             f"status={Status(int(status)).name}, truncation_error={error:.1e}{method})"
-        )
-
-
-def require_single(curve: Curve) -> None:
-    """Files and plots take one finished curve at a time."""
-    if not isinstance(curve, Curve):
-        raise ValueError(f"Expected a Curve from jaxscm.solve, got {type(curve).__name__}.")
-    if isinstance(curve.eps_g, jax.core.Tracer):
-        raise ValueError("This curve is traced; return it from jit, vmap or grad first.")
-    if curve.eps_g.ndim != 1:
-        raise ValueError(
-            "This is a batch of curves; pick one by jax.tree.map(lambda x: x[i], ...)."
         )

@@ -16,15 +16,14 @@ from jaxscm._types import Scalar
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.network import NetworkAverages
 from jaxscm.dynamics import equations, probing
-from jaxscm.dynamics.controller import Rows, StableController, stable_reach
-from jaxscm.dynamics.curve import Status
+from jaxscm.dynamics.controller import ControllerState, Rows, StableController, stable_reach
+from jaxscm.dynamics.curve import RUNAWAY, Status
 from jaxscm.dynamics.jumps import Jumps
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, unchecked_state
 from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.custom import Schedule
 
-RUNAWAY = 1e6
 # A user's schedule may hold a feature that it does not declare, so no step may be too long.
 _LEAST_STEPS = 100
 
@@ -101,24 +100,19 @@ def integrate(
     if isinstance(scenario.eta, AbstractSchedule):
         system = system._replace(jumps=Jumps.of(scenario.eta.jumps, t0, t1))
 
-    probes = jax.lax.stop_gradient(t0 + (t1 - t0) * probing.PROBES)
-    times = jnp.concatenate([alpha, probes])
-    by_time = jnp.argsort(times)
-    solution = _run(plan, system, t0, t1, y0, jnp.minimum(times[by_time], t1), until)
+    probed = probing.is_needed(scenario, scheme)
+    solution = _run(plan, system, t0, t1, y0, jnp.minimum(alpha, t1), until, probed)
     (saved_t, final_t), (saved_y, final_y) = solution.ts, solution.ys
     final_t, final_y = final_t[0], final_y[0]
 
     # Unreached times hold the final state until the very end, which keeps NaN out of gradients.
-    as_given = jnp.argsort(by_time)
-    reached = jnp.isfinite(saved_t)[as_given] & (times <= t1)
-    ys = jnp.where(reached[:, None, None], saved_y[as_given], final_y)
-    n = len(alpha)
-    states = jax.vmap(system.unpack)(alpha, ys[:n])
-    eps_g = bounded_vmap(system.eps_g, averages.size_of_pairs(len(y0)))(alpha, ys[:n])
-    probed_t = jnp.append(jnp.minimum(probes, final_t), final_t)
-    probed = jax.vmap(system.unpack)(probed_t, jnp.concatenate([ys[n:], final_y[None]]))
-    slack = solution.controller_state.chatter.slack
-    errors = probing.errors(*jax.lax.stop_gradient((scenario, averages, probed, slack)))
+    reached = jnp.isfinite(saved_t) & (alpha <= t1)
+    ys = jnp.where(reached[:, None, None], saved_y, final_y)
+    states = jax.vmap(system.unpack)(alpha, ys)
+    eps_g = bounded_vmap(system.eps_g, averages.size_of_pairs(len(y0)))(alpha, ys)
+    errors, largest = _errors(
+        *jax.lax.stop_gradient((system, solution.controller_state, final_t, final_y))
+    )
 
     status = jnp.select(
         [
@@ -133,7 +127,7 @@ def integrate(
     usable = status != Status.BAD_INPUT
 
     def where_reached(values: Array) -> Array:
-        return jnp.where(usable & reached[:n], values.T, jnp.nan).T
+        return jnp.where(usable & reached, values.T, jnp.nan).T
 
     final = system.unpack(final_t, final_y)
     results = {
@@ -147,8 +141,20 @@ def integrate(
         "truncation_error": errors.truncation,
         "steps": solution.stats["num_steps"],
     }
-    largest = jnp.maximum(probed.Q.max(), scenario.T.max())
-    return Outcome(results, errors, jax.lax.stop_gradient(largest))
+    return Outcome(results, errors, largest)
+
+
+def _errors(
+    system: _System, control: ControllerState, t: Scalar, y: Rows
+) -> tuple[probing.Errors, Scalar]:
+    """The errors along the run that ended at (t, y), and the largest variance that it met."""
+    if control.trail is None:
+        errors, Q = probing.Errors(*[control.chatter.slack] * 3), system.unpack(t, y).Q
+    else:
+        states = jax.vmap(system.unpack)(*control.trail.ending(t, y))
+        errors = probing.errors(system.scenario, system.averages, states, control.chatter.slack)
+        Q = states.Q
+    return errors, jnp.maximum(Q.max(), system.scenario.T.max())
 
 
 def _run(
@@ -159,6 +165,7 @@ def _run(
     y0: Rows,
     times: Float[Array, " n"],
     until: Scalar | None,
+    keeps_trail: bool,
 ) -> Any:
     scenario = system.scenario
     scale = jnp.maximum(jnp.maximum(jnp.abs(y0).max(), scenario.T.max()), 1)
@@ -192,6 +199,7 @@ def _run(
             longest=longest,
             jumps=jumps,
             field=_rough_field,
+            keeps_trail=keeps_trail,
             reach=stable_reach(type(plan.solver)),
         ),
         adjoint=plan.adjoint,

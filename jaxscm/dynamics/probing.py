@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._batching import bounded_vmap
@@ -19,10 +18,6 @@ from jaxscm.dynamics.equations import averages_for
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, covariance
 
-# Fractions of the run at which the averages are checked, so that the check does not depend on
-# the output times. Spaced geometrically, because the early transient is short.
-PROBES = np.concatenate([[0], np.geomspace(1e-4, 0.5, 10)])
-
 
 class Errors(NamedTuple):
     truncation: Scalar  # The largest error of any average.
@@ -31,8 +26,16 @@ class Errors(NamedTuple):
     from_eta_term: Scalar
 
 
+def is_needed(scenario: Scenario, scheme: Scheme) -> bool:
+    return _pairs_may_err(scenario, scheme) or scheme.with_finer_eta_term() is not None
+
+
+def _pairs_may_err(scenario: Scenario, scheme: Scheme) -> bool:
+    return scheme.order is not None or not accuracy.is_exact((scenario.student, scenario.teacher))
+
+
 def errors(scenario: Scenario, averages: NetworkAverages, states: State, slack: Scalar) -> Errors:
-    """`states` are the probes in order, and then the final state."""
+    """`states` lie along the curve, in order from the first to the last."""
     scheme, K = averages.scheme, states.Q.shape[1]
 
     def gaps(disagreement: Callable[..., Scalar], other: Scheme) -> Float[Array, " probes"]:
@@ -42,7 +45,7 @@ def errors(scenario: Scenario, averages: NetworkAverages, states: State, slack: 
         return accuracy.SAFETY * bounded_vmap(at, size)(states)
 
     unresolved = truncation = slack
-    if scheme.order is not None or not accuracy.is_exact((scenario.student, scenario.teacher)):
+    if _pairs_may_err(scenario, scheme):
         truncation = unresolved = jnp.maximum(gaps(_in_pairs, scheme.finer()).max(), slack)
     if scheme.order is not None:
         truncation = jnp.maximum(gaps(_in_pairs, scheme.untruncated().finer()).max(), slack)
@@ -52,11 +55,11 @@ def errors(scenario: Scenario, averages: NetworkAverages, states: State, slack: 
     # An error in the rates piles up for as long as it lasts, or until the slowest mode relaxes.
     speed = jnp.maximum(jax.vmap(scenario._eta_at)(states.alpha), scenario.eta_v)
     elapsed = jnp.cumsum(jnp.diff(states.alpha) * jnp.maximum(speed[1:], speed[:-1]))
-    elapsed = jnp.concatenate([jnp.zeros(1), elapsed])
+    elapsed = jnp.append(elapsed, elapsed[-1])  # Each state stands for the time up to the next.
     return Errors(
         jnp.maximum(truncation, eta_term.max()),
         unresolved * jnp.clip(elapsed[-1], 1, 100),
-        jnp.max(eta_term * jnp.clip(elapsed, 1, 25)),
+        jnp.max(eta_term * jnp.clip(elapsed, 1, 50)),
     )
 
 

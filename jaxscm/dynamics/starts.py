@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxscm._inputs import (
     as_array,
     as_count,
+    as_key,
     require_covariance,
     require_non_negative,
     require_square,
@@ -34,7 +35,7 @@ def saad_solla_start(K: int, M: int, *, key: PRNGKeyArray | int, overlap: Any = 
     overlap = as_array("overlap", overlap, 0)
     require_non_negative("overlap", overlap)
     with jax.ensure_compile_time_eval():
-        draws = jax.random.uniform(_as_key(key), (K, K + M))
+        draws = jax.random.uniform(as_key(key), (K, K + M))
         above = overlap * jnp.triu(draws[:, :K], 1)
         Q = jnp.diag(0.5 * jnp.diagonal(draws)) + above + above.T
         return State(Q, overlap * draws[:, K:])
@@ -53,7 +54,7 @@ def random_start(K: int, T: Any, *, dim: int, key: PRNGKeyArray | int, norm: Any
     M = len(T)
     dim = as_count("dim", dim, 10**24, least=K + M)
     with jax.ensure_compile_time_eval():
-        normal_key, chi_key = jax.random.split(_as_key(key))
+        normal_key, chi_key = jax.random.split(as_key(key))
         # Bartlett's decomposition: outside the teacher's span, unit i needs only i + 1 coordinates.
         draws = jax.random.normal(normal_key, (K, M + K))
         lengths = jnp.sqrt(jax.random.chisquare(chi_key, float(dim - M) - jnp.arange(K)))
@@ -75,10 +76,3 @@ def overlaps(student: Any, teacher: Any, *, v: Any = None) -> tuple[State, Float
     with jax.ensure_compile_time_eval():
         Q, R, T = (jnp.dot(a, b.T, precision=FULL) for a, b in ((W, W), (W, B), (B, B)))
         return State(symmetric(Q), R, v), symmetric(T)
-
-
-def _as_key(key: Any) -> PRNGKeyArray:
-    is_array = isinstance(key, jax.Array | np.ndarray)
-    if is_array and (key.shape == (2,) or jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)):
-        return key
-    return jax.random.key(key if is_array else as_count("key", key, 2**31 - 1, least=0))

@@ -64,7 +64,9 @@ class Schedule(AbstractSchedule):
         if any(value is None for value in values):
             return _first_fault(*jax.lax.stop_gradient((self, first, last)))[0]
         with jax.ensure_compile_time_eval():
-            usable, alpha, eta = jax.device_get(_first_fault(*structure.unflatten(values)))
+            usable, alpha, eta = jax.device_get(
+                _first_fault(*jax.tree.unflatten(structure, values))
+            )
         if not usable:
             raise ValueError(
                 f"The schedule {self.name!r} gives eta = {eta:g} at α = {alpha:g}; it must be "

@@ -1,84 +1,116 @@
-"""A curve as a labelled `xarray.Dataset`, which is also the layout of a stored file."""
+"""A result as a labelled `xarray.Dataset`, which is also the layout of a stored file."""
 
 import dataclasses
 import hashlib
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxscm._modules import assemble
 from jaxscm._version import __version__
-from jaxscm.activations.records import from_record, to_record
-from jaxscm.dynamics.curve import Curve, Settings, Status, require_single
+from jaxscm.activations import records as activation_records
+from jaxscm.averages.quartic.choice import as_method, to_text
+from jaxscm.dynamics.curve import Curve, Settings, Status
+from jaxscm.dynamics.runs import Result, Simulation, SimulationSettings, require_single
 from jaxscm.dynamics.scenario import RATES, Scenario
 from jaxscm.dynamics.state import State
+from jaxscm.schedules import records as schedule_records
+from jaxscm.schedules.base import AbstractSchedule
 
 if TYPE_CHECKING:
     import xarray
 
 FORMAT_VERSION = 1
 
+Layout = dict[str, tuple[str, ...]]
+
 # i and k index student units, n and m teacher units.
-_STATE: dict[str, tuple[str, ...]] = {"Q": ("i", "k"), "R": ("i", "n"), "v": ("i",), "alpha": ()}
-_RESULTS: dict[str, tuple[str, ...]] = {
+_STATE: Layout = {"Q": ("i", "k"), "R": ("i", "n"), "v": ("i",), "alpha": ()}
+_OVER_TIME: Layout = {
     **{name: ("alpha", *dims) for name, dims in _STATE.items()},
     "eps_g": ("alpha",),
     "status": (),
-    "truncation_error": (),
-    "steps": (),
 }
-_SCENARIO: dict[str, tuple[str, ...]] = {
-    "T": ("n", "m"),
-    "teacher_v": ("n",),
-    **dict.fromkeys(RATES, ()),
-}
-_DESCRIPTIONS = ("student", "teacher", "small_eta", "settings")
+_SCENARIO: Layout = {"T": ("n", "m"), "teacher_v": ("n",), **dict.fromkeys(RATES, ())}
+_DESCRIPTIONS = ("student", "teacher", "small_eta", "settings", "schedule")
 
 
-def to_dataset(curve: Curve) -> "xarray.Dataset":
-    """The curve with its scenario, start and settings. docs/files.md lists the variables."""
+def _per_run(layout: Layout) -> Layout:
+    return {name: ("run", *dims) for name, dims in layout.items()}
+
+
+class _Format(NamedTuple):
+    kind: type[Curve] | type[Simulation]
+    own: Layout
+    final: Layout
+
+
+_FORMATS = {
+    "jaxscm.curve": _Format(
+        Curve, _OVER_TIME | dict.fromkeys(["truncation_error", "steps", "until"], ()), _STATE
+    ),
+    "jaxscm.simulation": _Format(
+        Simulation, _per_run(_OVER_TIME) | {"alpha": ("alpha",), "key": ("word",)}, _per_run(_STATE)
+    ),
+}
+
+
+def to_dataset(result: Result) -> "xarray.Dataset":
+    """A curve or a simulation with its scenario, start and settings; see docs/files.md."""
     import xarray
 
-    require_single(curve)
-    if int(curve.status) == Status.BAD_INPUT:
+    require_single(result)
+    if np.any(result.status == Status.BAD_INPUT):
         raise ValueError("This curve has status BAD_INPUT and holds no result; fix the input.")
-    scenario = curve.scenario
+    name, layouts = next(item for item in _FORMATS.items() if isinstance(result, item[1].kind))
     parts = [
-        ("", curve, _RESULTS | {"until": ()}),
-        ("", scenario, _SCENARIO),
-        ("start_", curve.start, _STATE),
-        ("final_", curve.final, _STATE),
+        ("", result, layouts.own),
+        ("", result.scenario, _SCENARIO),
+        ("start_", result.start, _STATE),
+        ("final_", result.final, layouts.final),
     ]
     variables = {
         prefix + name: (dims, np.asarray(value))
         for prefix, owner, layout in parts
         for name, dims in layout.items()
-        if (value := getattr(owner, name)) is not None
+        if (value := getattr(owner, name)) is not None and not callable(value)
     }
-    described = (
-        to_record(scenario.student),
-        to_record(scenario.teacher),
-        scenario.small_eta,
-        dataclasses.asdict(curve.settings),
-    )
     attributes = {
-        "format": "jaxscm.curve",
+        "format": name,
         "format_version": FORMAT_VERSION,
         "jaxscm_version": __version__,
-        **dict(zip(_DESCRIPTIONS, map(json.dumps, described), strict=True)),
+        **{key: json.dumps(value) for key, value in _described(result).items()},
     }
     dataset = xarray.Dataset(variables, attrs=attributes)
     dataset.attrs["checksum"] = _checksum(dataset)
     return dataset
 
 
-def from_dataset(dataset: "xarray.Dataset") -> Curve:
+def _described(result: Result) -> dict[str, Any]:
+    scenario, settings = result.scenario, dataclasses.asdict(result.settings)
+    if isinstance(result, Curve) and result.method is not None:
+        settings["method"] = to_text(result.method)
+    described = {
+        "student": activation_records.to_record(scenario.student),
+        "teacher": activation_records.to_record(scenario.teacher),
+        "small_eta": scenario.small_eta,
+        "settings": settings,
+    }
+    if isinstance(scenario.eta, AbstractSchedule):
+        span = float(result.start.alpha), float(result.alpha[-1])
+        described["schedule"] = schedule_records.to_record(scenario.eta, *span)
+    return described
+
+
+def from_dataset(dataset: "xarray.Dataset") -> Result:
     """Raises `ValueError`, whose message continues a sentence that begins with the file's name."""
     attributes = dataset.attrs
-    if attributes.get("format") != "jaxscm.curve":
-        raise ValueError("is not a jaxscm curve; open other netCDF files with xarray.")
+    if (layouts := _FORMATS.get(attributes.get("format", ""))) is None:
+        raise ValueError(
+            "is not a jaxscm curve or simulation; open other netCDF files with xarray."
+        )
     if attributes["format_version"] > FORMAT_VERSION:
         raise ValueError(
             f"has format version {attributes['format_version']}, newer than this jaxscm reads "
@@ -91,21 +123,31 @@ def from_dataset(dataset: "xarray.Dataset") -> Curve:
         stored = {name: dataset.get(prefix + name) for name in names}
         return {name: None if x is None else jnp.asarray(x.values) for name, x in stored.items()}
 
-    student, teacher, small_eta, settings = (json.loads(attributes[key]) for key in _DESCRIPTIONS)
-    activations = from_record(student), from_record(teacher)
-    return assemble(
-        Curve,
-        **read([*_RESULTS, "until"]),
-        scenario=Scenario(*activations, small_eta=small_eta, **read(_SCENARIO)),
+    described = {key: json.loads(attributes[key]) for key in _DESCRIPTIONS if key in attributes}
+    student, teacher = (activation_records.from_record(described[key]) for key in _DESCRIPTIONS[:2])
+    numbers, options = read(_SCENARIO), described["settings"]
+    if "schedule" in described:
+        numbers["eta"] = schedule_records.from_record(described["schedule"])
+    settings = (
+        Settings(**options | {"method": as_method(options.get("method"))})
+        if layouts.kind is Curve
+        else SimulationSettings(**options)
+    )
+    result: Any = assemble(
+        layouts.kind,
+        **read(layouts.own),
+        scenario=Scenario(student, teacher, small_eta=described["small_eta"], **numbers),
         start=State(**read(_STATE, "start_")),
         final=assemble(State, **read(_STATE, "final_")),
-        settings=Settings(**settings),
+        settings=settings,
     )
+    return result
 
 
 def _checksum(dataset: "xarray.Dataset") -> str:
     """A digest of the content alone, which survives a copy through xarray but not an edit."""
-    digest = hashlib.sha256("\n".join(dataset.attrs[key] for key in _DESCRIPTIONS).encode())
+    described = (dataset.attrs[key] for key in _DESCRIPTIONS if key in dataset.attrs)
+    digest = hashlib.sha256("\n".join(described).encode())
     for name in sorted(map(str, dataset.variables)):
         values = np.asarray(dataset[name], "<f8")
         digest.update(f"{name}{values.shape}".encode())

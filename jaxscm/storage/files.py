@@ -1,34 +1,35 @@
-"""Saving and loading curves."""
+"""Saving and loading results."""
 
 import csv
 import hashlib
 import io
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from jaxscm.dynamics.curve import Curve, require_single
+from jaxscm.dynamics.runs import Result, Simulation, require_single
 from jaxscm.storage.atomic import PathLike, as_path, replacing
 from jaxscm.storage.dataset import from_dataset, to_dataset
 
 _SEAL = b"jaxscm sha256:"
 
 
-def save(path: PathLike, curve: Curve) -> None:
-    """Write a curve as netCDF, or export it as tidy CSV if `path` ends in `.csv`.
+def save(path: PathLike, result: Result) -> None:
+    """Write a curve or a simulation as netCDF, or export it as tidy CSV if `path` ends in `.csv`.
 
     An existing file is replaced only once the new one is complete.
     """
     with replacing(path) as draft:
         if _is_csv(path):
-            _write_csv(draft, curve)
+            _write_csv(draft, result)
         else:
-            to_dataset(curve).to_netcdf(draft, engine="h5netcdf")
+            to_dataset(result).to_netcdf(draft, engine="h5netcdf")
             _seal(draft)
 
 
-def load(path: PathLike) -> Curve:
-    """Read a curve that `save` wrote as netCDF."""
+def load(path: PathLike) -> Any:
+    """Read the `Curve` or `Simulation` that `save` wrote as netCDF."""
     import xarray
 
     if _is_csv(path):
@@ -66,15 +67,18 @@ def _is_csv(path: PathLike) -> bool:
     return as_path(path).suffix.lower() == ".csv"
 
 
-def _write_csv(path: Path, curve: Curve) -> None:
-    """One number per row. Units count from 1, and no text of the user's is written."""
-    require_single(curve)
-    quantities = {name: np.asarray(getattr(curve, name)) for name in ("eps_g", "Q", "R", "v")}
+def _write_csv(path: Path, result: Result) -> None:
+    """One number per row. Units and runs count from 1, and no text of the user's is written."""
+    require_single(result)
+    quantities = {name: np.asarray(getattr(result, name)) for name in ("eps_g", "Q", "R", "v")}
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(["alpha", "quantity", "row", "column", "value"])
-        for time, alpha in enumerate(curve.alpha.tolist()):
+        first = ["run"] if isinstance(result, Simulation) else []
+        writer.writerow([*first, "alpha", "quantity", "row", "column", "value"])
+        times = result.alpha.tolist()
+        for *run, time in np.ndindex(result.eps_g.shape):
             for name, values in quantities.items():
-                for index, value in np.ndenumerate(values[time]):
+                for index, value in np.ndenumerate(values[*run, time]):
                     row, column, *_ = *(unit + 1 for unit in index), "", ""
-                    writer.writerow([alpha, name, row, column, "" if np.isnan(value) else value])
+                    place = [*(n + 1 for n in run), times[time], name, row, column]
+                    writer.writerow([*place, "" if np.isnan(value) else value])

@@ -52,7 +52,7 @@ class Sobol:
 
     Args:
         points: the size of the sample, a power of two.
-        tolerance: the absolute error that a curve may have without a warning: 5e-2.
+        tolerance: the absolute error that a curve may have without a warning: 0.1.
     """
 
     points: int = 8192
@@ -88,7 +88,7 @@ def as_method(method: Any) -> Method | None:
     """Text is a name with optional settings, such as "pair-series:order=32,tolerance=1e-6"."""
     if method is None or isinstance(method, Method):
         return method
-    if method in tuple(BY_NAME.values()) if isinstance(method, type) else False:
+    if isinstance(method, type) and issubclass(method, Method):
         return method()
     if not isinstance(method, str):
         raise ValueError(f"method must be an object from jaxscm.methods or None, got {method!r}.")
@@ -138,7 +138,7 @@ def choose(
                 f"For K + M = {units}, points must be from {4 * units:,} to the memory limit of "
                 f"{MAX_SAMPLED_NUMBERS // units:,}, got {method.points:,}."
             )
-        return dataclasses.replace(method, tolerance=method.tolerance or 5e-2)
+        return dataclasses.replace(method, tolerance=method.tolerance or 0.1)
     if isinstance(method, ClosedForm) and exact is None:
         names = " and ".join(dict.fromkeys(repr(g.name) for g in (*students, *teachers)))
         raise ValueError(f"The η² term has no closed form for {names}; leave method out.")
@@ -177,5 +177,5 @@ def term_for(method: Method, activations: Sequence[AbstractActivation]) -> AnyTe
 def finer(term: AnyTerm | None) -> AnyTerm | None:
     """A term to check this one against, or None if it is exact."""
     if isinstance(term, SeriesTerm):
-        return SeriesTerm(term.order + 2 * max(2, term.order // 4))
+        return SeriesTerm(term.order + 2 * min(max(2, term.order // 4), 24))
     return SampledTerm(4 * term.points) if isinstance(term, SampledTerm) else None

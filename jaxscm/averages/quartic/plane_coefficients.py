@@ -86,10 +86,10 @@ def _sample(g: AbstractActivation, part: Part, x: Array) -> Array:
 
 
 def _split_rule(order: int, breaks: Float[Array, "*batch breaks"]) -> tuple[Array, Array]:
-    return split_rule(breaks, math.ceil(0.9 * len(even_rule(order)[0])), 0.85 * reach(order))
+    return split_rule(breaks, math.ceil(0.65 * len(even_rule(order)[0])), 0.9 * reach(order))
 
 
-def _even_basis(order: int) -> tuple[np.ndarray, np.ndarray]:
+def _even_basis(order: int) -> tuple[np.ndarray, Array]:
     return even_rule(order)[0], _blind_to_constants(projection(order, order))
 
 

@@ -1,0 +1,94 @@
+"""The flags that describe a problem, which several commands share."""
+
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from jaxscm.cli import config, figures
+from jaxscm.storage.atomic import writable
+
+File = Annotated[Path | None, Argument(help="A TOML file of settings.")]
+Example = Annotated[str | None, Option(help="A built-in example: see `jaxscm examples`.")]
+Out = Annotated[Path | None, Option(help="Save the result as netCDF, or as .csv.")]
+Plot = Annotated[Path | None, Option(help="Draw Q, R and ε_g to .png, .pdf or .svg.")]
+Progress = Annotated[bool | None, Option(help="Show a progress bar.")]
+Throw = Annotated[bool, Option(help="With --no-throw, keep a failed run's part.")]
+
+Flags = dict[str, tuple[type, str]]
+
+PROBLEM: Flags = {
+    "student": (str, "An activation: relu, swish:1.3, ..."),
+    "teacher": (str, "The student's by default."),
+    "T": (str, "isotropic (default), graded or a matrix."),
+    "M": (int, "Teacher units: K, or 2."),
+    "eta": (str, "Learning rate: 1. Or a schedule, such as 'power_law(eta0=1, alpha0=50)'."),
+    "small_eta": (bool, "Drop the η² term from the theory."),
+    "noise_std": (float, "Label noise: 0."),
+    "weight_decay": (float, "Weight decay: 0."),
+    "drift": (float, "Teacher drift: 0."),
+    "eta_v": (float, "Second-layer rate: 0."),
+    "teacher_v": (str, "Teacher's output weights."),
+    "Q": (str, "Start, such as [[0.1,0],[0,0.2]]."),
+    "R": (str, "Start, K × M."),
+    "v": (str, "Student's output weights."),
+    "K": (int, "Student units: M."),
+    "norm": (float, "The length of random weights: 1."),
+    "overlap": (float, "Saad and Solla's start, R up to this."),
+    "alpha": (str, "Output times, such as [0,10,20]."),
+    "alpha_max": (float, "The last time: 100."),
+    "points": (int, "Number of output times: 401."),
+}
+_LISTS = ("T", "teacher_v", "Q", "R", "v", "alpha")
+
+
+def taking(flags: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Show Typer these flags in place of the command's `**settings`."""
+
+    def decorate(command: Any) -> Callable[..., None]:
+        *own, _ = inspect.signature(command).parameters.values()
+        for name, (kind, text) in flags.items():
+            # Typer would make a capital letter small.
+            option = Option(*([f"--{name}"] if name.isupper() else []), help=text)
+            hint = command.__annotations__[name] = Annotated[kind | None, option]
+            own.append(inspect.Parameter(name, own[-1].kind, default=None, annotation=hint))
+        command.__signature__ = inspect.Signature(own)
+        return command
+
+    return decorate
+
+
+def base(file: Path | None, example: str | None) -> config.Config:
+    if file is not None and example is not None:
+        raise ValueError("Both a file and --example are given; keep one.")
+    if file is not None:
+        return config.read_file(file)
+    return {} if example is None else config.parse(config.example_text(example))
+
+
+def given(settings: dict[str, Any]) -> config.Config:
+    flags = {key: value for key, value in settings.items() if value is not None}
+    for key in flags.keys() & _LISTS:
+        text = flags[key].strip()
+        if not (key == "T" and text.isalpha()):
+            try:
+                flags[key] = json.loads(text if text.startswith("[") else f"[{text}]")
+            except (ValueError, RecursionError):
+                raise ValueError(
+                    f"Cannot read {key} from {text[:60]!r}; write a list as [0.5, 1] and a matrix "
+                    "as [[1, 0], [0, 2]], in quotes."
+                ) from None
+    return flags
+
+
+def check_outputs(file: Path | None, out: Path | None, plot: Path | None) -> None:
+    """Before the work is done, not after."""
+    if plot is not None:
+        figures.check_format(plot)
+    paths = [writable(path) for path in (out, plot) if path is not None]
+    paths += [] if file is None else [file.resolve()]
+    if len(set(paths)) < len(paths):
+        raise ValueError("The input, --out and --plot must be different files; rename one.")

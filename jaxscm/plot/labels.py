@@ -1,0 +1,83 @@
+"""Naming the results in a plot."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxscm._inputs import show
+from jaxscm.activations.named import NamedActivation
+from jaxscm.dynamics.curve import Curve
+from jaxscm.dynamics.runs import Result, Simulation, require_single
+from jaxscm.schedules.named import NamedSchedule
+
+Results = Result | Sequence[Result] | Mapping[Any, Result]
+Labelled = list[tuple[str | None, Result]]
+
+_SYMBOLS = {
+    "eta": r"\eta",
+    "noise_std": r"\sigma",
+    "weight_decay": r"\gamma",
+    "drift": r"\delta",
+    "eta_v": r"\eta_v",
+}
+
+
+def with_labels(results: Results) -> Labelled:
+    """Results without labels are named after whatever differs between them."""
+    if isinstance(results, Mapping):
+        listed = list(results.values())
+    elif isinstance(results, Curve) and results.eps_g.ndim == 2:
+        listed = [jax.tree.map(operator.itemgetter(n), results) for n in range(len(results.eps_g))]
+    else:
+        listed = list(results) if isinstance(results, Sequence) else [results]
+    if not listed:
+        raise ValueError("There is nothing to plot; give at least one curve.")
+    for result in listed:
+        require_single(result)
+    if isinstance(results, Mapping):
+        return list(zip(map(str, results), listed, strict=True))
+    if len(listed) == 1:
+        return [(None, listed[0])]
+    facts = zip(*map(_facts, listed), strict=True)
+    differing = [row for row in facts if len(set(row) - {""}) > 1]
+    return [
+        (_wrapped([row[n] for row in differing if row[n]]) or f"curve {n + 1}", result)
+        for n, result in enumerate(listed)
+    ]
+
+
+def _wrapped(facts: list[str]) -> str:
+    return ",\n".join(", ".join(facts[n : n + 3]) for n in range(0, len(facts), 3))
+
+
+def _facts(result: Result) -> list[str]:
+    """An empty fact does not apply to this kind of result."""
+    scenario, (K, M) = result.scenario, result.R.shape[-2:]
+    rates = ((symbol, getattr(scenario, name)) for name, symbol in _SYMBOLS.items())
+    problem = [
+        function_label(scenario.student),
+        f"teacher {function_label(scenario.teacher)}",
+        f"$K = {K}$",
+        f"$M = {M}$",
+        *(function_label(x) if callable(x) else f"${symbol} = {show(x)}$" for symbol, x in rates),
+    ]
+    if isinstance(result, Simulation):
+        settings = result.settings
+        return [*problem, f"SGD at $d = {settings.dim}$", "", "", f"{settings.inputs} inputs"]
+    order = result.settings.order
+    return [
+        *problem,
+        r"small-$\eta$ theory" if scenario.small_eta else "theory",
+        "converged" if order is None else f"$N = {order}$",
+        "" if result.method is None else type(result.method).__name__,
+        "",
+    ]
+
+
+def function_label(function: Any) -> str:
+    if isinstance(function, NamedActivation | NamedSchedule):
+        return repr(function)
+    # A user's name is text: Matplotlib would read $ as a formula and hide a label after _.
+    return function.name.replace("$", r"\$").lstrip("_")

@@ -1,0 +1,159 @@
+"""`simulate`: convert, validate, and train from one output time to the next."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxscm._errors import SolveError
+from jaxscm._inputs import as_count, as_flag, as_key, unknown
+from jaxscm._modules import assemble
+from jaxscm.dynamics.curve import RUNAWAY, Status
+from jaxscm.dynamics.runs import Simulation, SimulationSettings
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.state import State, unchecked_state
+from jaxscm.dynamics.validation import as_times, check_problem, check_schedule
+from jaxscm.simulation.ensemble import Ensemble, workers
+from jaxscm.simulation.sgd import Plan
+
+INPUTS = ("gaussian", "binary")
+MAX_RUNS = 10_000
+MAX_WEIGHTS = 10**8
+MAX_EXAMPLES = 2 * 10**9
+# Weight updates between two looks at the progress: a few tenths of a second.
+_BETWEEN_LOOKS = 2 * 10**8
+
+
+def simulate(
+    scenario: Scenario,
+    start: State,
+    alpha: Any,
+    *,
+    dim: int,
+    runs: int = 8,
+    key: PRNGKeyArray | int = 0,
+    inputs: str = "gaussian",
+    test_examples: int = 10_000,
+    throw: bool = True,
+    progress: bool | None = None,
+) -> Simulation:
+    """Train real networks by on-line SGD. `small_eta` is ignored, since SGD has no such switch.
+
+    Args:
+        scenario, start, alpha: as for `solve`. Each run starts from its own random weights with
+            exactly these overlaps, and has seen (α − `start.alpha`)·`dim` examples at time α.
+        dim: the input dimension d, at least K + M.
+        runs: how many independent runs.
+        key: an integer or a JAX key. A run does not depend on `alpha`, nor on how many there are.
+        inputs: "gaussian", or "binary" for ±1.
+        test_examples: how many fresh examples each value of `eps_g` is measured on.
+        throw: if False, a diverged run holds NaN from there on, and the others go on.
+        progress: show a progress bar; by default on a terminal and in a notebook.
+
+    Raises:
+        ValueError: for bad input, before anything is compiled.
+        SolveError: if a run diverges.
+    """
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((scenario, start, alpha, key))):
+        raise ValueError("simulate cannot run under jit, vmap or grad; use `runs`, or a loop.")
+    check_problem(scenario, start)
+    runs = as_count("runs", runs, MAX_RUNS)
+    alpha = np.asarray(as_times(alpha, start, copies=runs)[0])
+    check_schedule(scenario, start.alpha, alpha[-1])
+    settings = _as_settings(start, runs, dim, inputs, test_examples)
+    examples = np.round((alpha.astype(float) - float(start.alpha)) * settings.dim)
+    if examples[-1] > MAX_EXAMPLES:
+        raise ValueError(
+            f"A run would need {examples[-1]:.3g} examples, past the limit of {MAX_EXAMPLES:,}; "
+            "lower dim or the last alpha."
+        )
+    words = jnp.asarray(np.resize(jax.random.key_data(as_key(key)), 2))
+    throw = as_flag("throw", throw)
+    progress = _is_watched() if progress is None else as_flag("progress", progress)
+
+    plan = Plan(settings.dim, settings.inputs, settings.test_examples, bool(scenario.drift))
+    with ThreadPoolExecutor(workers()) as pool:
+        ensemble = Ensemble(plan, scenario, start._symmetrized(), words, runs, pool)
+        record = _Record(scenario, start, runs, len(alpha), settings.dim)
+        _follow(ensemble, record, examples.astype(int).tolist(), progress)
+    given = {"alpha": jnp.asarray(alpha), "scenario": scenario, "start": start, "key": words}
+    result = assemble(Simulation, **record.results(), **given, settings=settings)
+    if throw and not record.healthy.all():
+        raise SolveError(
+            f"{np.sum(~record.healthy)} of {runs} runs diverged after α = "
+            f"{record.final[-1].min():.6g}; lower eta, or pass throw=False for the other runs and "
+            "the part that these reached.",
+            result,
+        )
+    return result
+
+
+class _Record:
+    """What the runs have shown so far."""
+
+    def __init__(self, scenario: Scenario, start: State, runs: int, times: int, dim: int) -> None:
+        now = [np.asarray(x) for x in (start.Q, start.R, start.v, start.alpha)]
+        self.alpha0, self.dim = float(start.alpha), dim
+        self.largest = RUNAWAY * max(1, float(scenario.T.max()), *(abs(x).max() for x in now[:3]))
+        self.final = [np.repeat(x[None], runs, axis=0) for x in now]
+        # Q, R, v and ε_g, which has the shape of α.
+        self.curves = [np.full((runs, times, *x.shape), np.nan, x.dtype) for x in now]
+        self.healthy = np.ones(runs, bool)
+
+    def look(self, ensemble: Ensemble) -> None:
+        now = ensemble.overlaps()
+        for values in now:
+            self.healthy &= (abs(values) <= self.largest).reshape(len(values), -1).all(axis=1)
+        now.append(np.full(len(self.healthy), self.alpha0 + ensemble.examples / self.dim))
+        for final, values in zip(self.final, now, strict=True):
+            final[self.healthy] = values[self.healthy]
+
+    def keep(self, time: int, eps_g: np.ndarray) -> None:
+        for curve, values in zip(self.curves, (*self.final[:3], eps_g), strict=True):
+            curve[self.healthy, time] = values[self.healthy]
+
+    def results(self) -> dict[str, Any]:
+        curves = dict(zip(("Q", "R", "v", "eps_g"), map(jnp.asarray, self.curves), strict=True))
+        status = jnp.asarray(np.where(self.healthy, Status.SUCCESS, Status.DIVERGED))
+        return curves | {"final": unchecked_state(*map(jnp.asarray, self.final)), "status": status}
+
+
+def _follow(ensemble: Ensemble, record: _Record, examples: list[int], progress: bool) -> None:
+    from tqdm import tqdm
+
+    runs, K, M = record.final[1].shape
+    stride = max(1, _BETWEEN_LOOKS // (runs * (K + M) * max(record.dim, 100)))
+    record.look(ensemble)
+    with tqdm(total=examples[-1], unit=" examples", unit_scale=True, disable=not progress) as bar:
+        for time, target in enumerate(examples):
+            while ensemble.examples < target and record.healthy.any():
+                ensemble.train_to(min(ensemble.examples + stride, target))
+                record.look(ensemble)
+                bar.update(ensemble.examples - bar.n)
+            if not record.healthy.any():
+                return
+            record.keep(time, ensemble.test())
+
+
+def _as_settings(
+    start: State, runs: int, dim: Any, inputs: Any, test_examples: Any
+) -> SimulationSettings:
+    units, dim = sum(start.R.shape), as_count("dim", dim, MAX_WEIGHTS)
+    if dim < units:
+        raise ValueError(f"dim is {dim}, but K + M = {units} vectors need {units} or more.")
+    if runs * units * dim > MAX_WEIGHTS:
+        raise ValueError(
+            f"The runs would hold {runs * units * dim:,} weights, past the memory limit of "
+            f"{MAX_WEIGHTS:,}; lower dim or runs."
+        )
+    if (kind := str(inputs).strip().lower()) not in INPUTS:
+        raise unknown("kind of inputs", inputs, INPUTS)
+    return SimulationSettings(dim, kind, as_count("test_examples", test_examples, 10**8))
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
