@@ -63,6 +63,17 @@ def require_continuous(role: str, g: AbstractActivation) -> Verdict:
     return require(lambda _, jumps: jumps == 0, message, jumps)
 
 
+def may_have_corner(g: AbstractActivation) -> bool:
+    """Whether g′ jumps, and not only a higher derivative. True also if that cannot be seen."""
+    if not len(g.kinks):
+        return False
+    if (kinks := concrete(g.kinks)) is None:
+        return True
+    gap = by_precision(float64=1e-9, float32=1e-5)
+    samples = sample(g, np.concatenate([kinks - gap, kinks + gap]))
+    return samples is None or bool(np.ptp(samples[1].reshape(2, -1), axis=0).max() > 1e3 * gap)
+
+
 def undeclared_kink(g: AbstractActivation) -> float | None:
     """Roughly where g′ or g″ jumps most without a declared kink, if anywhere."""
     if (samples := sample(g, _GRID)) is None:

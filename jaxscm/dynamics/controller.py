@@ -88,6 +88,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     jumps: Jumps | None
     field: Callable[[Any, Rows, Any], Rows] = eqx.field(static=True)
     reach: float | None = eqx.field(static=True)
+    may_chatter: bool = eqx.field(static=True)
     keeps_trail: bool = eqx.field(static=True)
 
     def _error_control(self, slack: Any = 0) -> diffrax.PIDController:
@@ -143,7 +144,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         if self.reach is not None:
             stiffness = self._track(*jax.lax.stop_gradient((start, y, args, stiffness)))
             step = jnp.minimum(step, self.reach / stiffness.radius)
-            chatter = chatter.after(keep)
+            chatter = chatter.after(keep) if self.may_chatter else chatter
         # Divergence is usually exponential growth, which would "succeed" up to 1e308.
         lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * start + 1e-30)
         result = diffrax.RESULTS.where(

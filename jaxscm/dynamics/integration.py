@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxscm._batching import bounded_vmap
 from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
+from jaxscm.activations.custom import Activation
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.network import NetworkAverages
 from jaxscm.dynamics import equations, probing
@@ -199,6 +200,7 @@ def _run(
             longest=longest,
             jumps=jumps,
             field=_rough_field,
+            may_chatter=_may_chatter(scenario),
             keeps_trail=keeps_trail,
             reach=stable_reach(type(plan.solver)),
         ),
@@ -208,6 +210,12 @@ def _run(
         throw=False,
         progress_meter=diffrax.TqdmProgressMeter() if plan.progress else diffrax.NoProgressMeter(),
     )
+
+
+def _may_chatter(scenario: Scenario) -> bool:
+    """Steps are also rejected at a schedule's undeclared jumps, but no run gets stuck on those."""
+    custom = any(isinstance(g, Activation) for g in (scenario.student, scenario.teacher))
+    return custom or not isinstance(scenario.eta, Schedule)
 
 
 def _stopped_at_until(solution: diffrax.Solution) -> Bool[Array, ""]:

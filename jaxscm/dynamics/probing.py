@@ -14,6 +14,7 @@ from jaxscm.averages import accuracy
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.network import NetworkAverages
 from jaxscm.averages.pair import i3_of_pair
+from jaxscm.averages.quartic.sampling import SampledTerm
 from jaxscm.dynamics.equations import averages_for
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, covariance
@@ -42,15 +43,20 @@ def errors(scenario: Scenario, averages: NetworkAverages, states: State, slack: 
         reference = averages_for(scenario, other)
         size = reference.size_of_pairs(K) if disagreement is _in_pairs else reference.size(K)
         at = functools.partial(disagreement, scenario, averages, reference)
-        return accuracy.SAFETY * bounded_vmap(at, size)(states)
+        return bounded_vmap(at, size)(states)
 
     unresolved = truncation = slack
     if _pairs_may_err(scenario, scheme):
-        truncation = unresolved = jnp.maximum(gaps(_in_pairs, scheme.finer()).max(), slack)
+        unresolved = jnp.maximum(accuracy.SAFETY * gaps(_in_pairs, scheme.finer()).max(), slack)
+        truncation = unresolved
     if scheme.order is not None:
-        truncation = jnp.maximum(gaps(_in_pairs, scheme.untruncated().finer()).max(), slack)
-    finer = scheme.with_finer_eta_term()
-    eta_term = jnp.zeros_like(states.alpha) if finer is None else gaps(_in_eta_term, finer)
+        cut = gaps(_in_pairs, scheme.untruncated().finer())
+        truncation = jnp.maximum(accuracy.SAFETY * cut.max(), slack)
+    eta_term = jnp.zeros_like(states.alpha)
+    if (finer := scheme.with_finer_eta_term()) is not None:
+        # Two samples are independent, so their gap shows the whole error.
+        safety = 1 if isinstance(scheme.eta_term, SampledTerm) else accuracy.SAFETY
+        eta_term = safety * gaps(_in_eta_term, finer)
 
     # An error in the rates piles up for as long as it lasts, or until the slowest mode relaxes.
     speed = jnp.maximum(jax.vmap(scenario._eta_at)(states.alpha), scenario.eta_v)

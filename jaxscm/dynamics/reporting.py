@@ -7,6 +7,7 @@ from jaxscm._inputs import concrete
 from jaxscm.averages import accuracy
 from jaxscm.dynamics.curve import Curve, Status
 from jaxscm.dynamics.integration import Outcome
+from jaxscm.schedules.custom import Schedule
 
 _TRACED_MESSAGES = {
     Status.INACCURATE: "The averages lost accuracy: declare any kinks, or raise `resolution` "
@@ -30,6 +31,8 @@ def report(curve: Curve, outcome: Outcome, promised: float, throw: bool) -> Curv
     error, pairs, eta_term = map(float, outcome.errors)
     at_fault = curve.method if eta_term > pairs else None
     cause = accuracy.likely_cause(activations, float(outcome.largest_variance), at_fault)
+    if isinstance(curve.scenario.eta, Schedule):
+        cause += " If eta has jumps, declare them with Schedule(fn, jumps=[...])."
     rough = curve.settings.order is None and error > promised
     if throw and status != Status.INACCURATE:
         raise SolveError(_why_stopped(curve) + (f" {cause}" if rough else ""), curve)

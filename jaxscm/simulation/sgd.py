@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxscm._precision import dtype
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.dynamics.scenario import Scenario
+from jaxscm.simulation.draws import INPUTS, gaussian
 from jaxscm.simulation.weights import Weights, drifted, matmul
 
 # Examples are drawn in blocks of about this many numbers, which stay in the cache.
-_BLOCK = 2**14
+_BLOCK = 2**15
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def train(
 
     def block(index: Array, weights: Weights) -> Weights:
         input_key, noise_key, drift_key = jax.random.split(jax.random.fold_in(key, index), 3)
-        inputs = _draw_inputs(plan.inputs, input_key, size, plan.dim)
-        noise = scenario.noise_std * _normal(noise_key, (size,))
+        inputs = INPUTS[plan.inputs](input_key, (size, plan.dim))
+        noise = scenario.noise_std * gaussian(noise_key, (size,))
         eta = jax.vmap(scenario._eta_at)(
             alpha0 + (index * size + jnp.arange(size) + 0.5) / plan.dim
         )
@@ -51,7 +51,7 @@ def train(
             weights = _step(scenario, weights, inputs[n], noise[n], eta[n])
             if not plan.drifts:
                 return weights
-            walk = _normal(jax.random.fold_in(drift_key, n), weights.teacher.shape)
+            walk = gaussian(jax.random.fold_in(drift_key, n), weights.teacher.shape)
             return drifted(weights, scenario.drift / plan.dim, walk)
 
         begin, end = (jnp.clip(n - index * size, 0, size) for n in (first, last))
@@ -80,11 +80,11 @@ def test(plan: Plan, scenario: Scenario, weights: Weights, key: PRNGKeyArray) ->
     if plan.inputs == "gaussian":
         # Gaussian inputs are the same in every basis, so those outside the span need no drawing.
         vectors = jnp.linalg.qr(vectors, mode="r")
-    batches = math.ceil(plan.test_examples / max(1, 4 * _BLOCK // len(vectors)))
+    batches = math.ceil(plan.test_examples / max(1, 2 * _BLOCK // len(vectors)))
     size = math.ceil(plan.test_examples / batches)
 
     def add_batch(index: Array, total: Scalar) -> Scalar:
-        inputs = _draw_inputs(plan.inputs, jax.random.fold_in(key, index), size, len(vectors))
+        inputs = INPUTS[plan.inputs](jax.random.fold_in(key, index), (size, len(vectors)))
         x, y = jnp.split(matmul(inputs, vectors), [len(weights.v)], axis=1)
         errors = _label(scenario, y) - jnp.sum(weights.v * scenario.student(x), axis=-1)
         return total + jnp.sum(
@@ -105,16 +105,3 @@ def _hidden_and_slope(g: AbstractActivation, x: Float[Array, " K"]) -> tuple[Arr
     for kink, sides in zip(g.kinks, g._slopes_beside_kinks().T, strict=True):
         slope = jnp.where(x == kink, sides.mean(), slope)
     return hidden, slope
-
-
-def _draw_inputs(kind: str, key: PRNGKeyArray, count: int, dim: int) -> Float[Array, "count dim"]:
-    if kind == "gaussian":
-        return _normal(key, (count, dim))
-    words = jax.random.bits(key, (count, math.ceil(dim / 32), 1), jnp.uint32)
-    bits = (words >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(count, -1)[:, :dim]
-    return jnp.where(bits, 1, -1).astype(dtype())
-
-
-def _normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
-    """Drawing takes most of the time, and 23 random bits are plenty for one number."""
-    return jax.random.normal(key, shape, jnp.float32).astype(dtype())

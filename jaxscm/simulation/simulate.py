@@ -17,10 +17,10 @@ from jaxscm.dynamics.runs import Simulation, SimulationSettings
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, unchecked_state
 from jaxscm.dynamics.validation import as_times, check_problem, check_schedule
+from jaxscm.simulation.draws import INPUTS
 from jaxscm.simulation.ensemble import Ensemble, workers
 from jaxscm.simulation.sgd import Plan
 
-INPUTS = ("gaussian", "binary")
 MAX_RUNS = 10_000
 MAX_WEIGHTS = 10**8
 MAX_EXAMPLES = 2 * 10**9
@@ -84,9 +84,8 @@ def simulate(
     result = assemble(Simulation, **record.results(), **given, settings=settings)
     if throw and not record.healthy.all():
         raise SolveError(
-            f"{np.sum(~record.healthy)} of {runs} runs diverged after α = "
-            f"{record.final[-1].min():.6g}; lower eta, or pass throw=False for the other runs and "
-            "the part that these reached.",
+            f"{np.sum(~record.healthy)} of {runs} runs diverged, the first after α = "
+            f"{record.final[-1].min():.6g}; lower eta, or pass throw=False for what they reached.",
             result,
         )
     return result

@@ -8,6 +8,7 @@ from typing import Any
 from jaxscm._inputs import as_array, as_count, concrete, unknown
 from jaxscm._precision import by_precision
 from jaxscm.activations.base import AbstractActivation
+from jaxscm.activations.inspection import may_have_corner
 from jaxscm.activations.named import TwoSlopes, erf
 from jaxscm.averages.quartic.by_planes import SeriesTerm, TwoSlopesTerm
 from jaxscm.averages.quartic.erf import ErfTerm
@@ -31,8 +32,8 @@ class PairSeries:
     Args:
         order: the number of degrees to keep, an even number. By default it is chosen to meet
             `tolerance`, and an eager call raises it if need be.
-        tolerance: the absolute error that a curve may have without a warning: 1e-4, or 1e-2 for
-            a student with kinks.
+        tolerance: the absolute error that a curve may have without a warning: 1e-4 for a smooth
+            student, 1e-3 for one like ELU, and 1e-2 for one whose slope jumps.
     """
 
     order: int | None = None
@@ -150,9 +151,14 @@ def choose(
         )
     if isinstance(method, ClosedForm):
         return method
-    kinked = any(len(g.kinks) for g in students)
-    default = by_precision(float64=1e-2 if kinked else 1e-4, float32=1e-2)
-    return dataclasses.replace(method, tolerance=method.tolerance or default)
+    return dataclasses.replace(method, tolerance=method.tolerance or _within_reach(students))
+
+
+def _within_reach(students: Sequence[AbstractActivation]) -> float:
+    """A kink in g′ slows the series to a power of the order, and a jump to a lower power still."""
+    if any(map(may_have_corner, students)):
+        return 1e-2
+    return by_precision(float64=1e-3 if any(len(g.kinks) for g in students) else 1e-4, float32=1e-2)
 
 
 def _closed_form(activations: Sequence[AbstractActivation]) -> ErfTerm | TwoSlopesTerm | None:

@@ -26,7 +26,7 @@ def first_order(
     """From the series' tail when all four fields are equal, where it converges most slowly."""
     rungs = _rungs(activations, quadruples, _LADDER[-2])
     if len(activations[0].kinks):
-        return 24
+        return min(32, rungs[-1])
     terms = None if variance is None else _terms(activations, variance)
     if terms is None:
         return min(_BLIND if tolerance >= 1e-5 else 2 * _BLIND, rungs[-1])

@@ -9,9 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import ndtri
 
+from jaxscm._batching import bounded_vmap
 from jaxscm._precision import FULL, by_precision
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.quartic.term import Network
+
+# Besides fitting the cache, small products keep XLA's scratch memory from fragmenting the heap.
+_BLOCK = 1024
+_TEMPORARIES = 32
+
+_dot = functools.partial(jnp.dot, precision=FULL)
 
 
 @dataclass(frozen=True)
@@ -31,27 +38,35 @@ class SampledTerm:
         K = len(slopes)
         # The teacher comes first in the factorisation, so that its fields stay put.
         root = _root(C[::-1, ::-1])[::-1]
-        fields = jnp.dot(root, _normal_points(len(C), self.points), precision=FULL)
         widths = 4 / self.points**0.5 * jnp.linalg.norm(root, axis=1, keepdims=True)
-        values, slope = _rounded(student, fields[:K], widths[:K])
-        values = jnp.concatenate([values, _rounded(teacher, fields[K:], widths[K:])[0]])
-        errors = jnp.dot(weights, values, precision=FULL) ** 2 + 1e-30
-        change = jnp.dot(slope * (errors / errors.sum() - 1 / self.points), slope.T, precision=FULL)
+
+        def sums(normal: Float[Array, "L block"]) -> tuple[Array, Array, Array]:
+            fields = _dot(root, normal)
+            values, slope = _rounded(student, fields[:K], widths[:K])
+            labels, _ = _rounded(teacher, fields[K:], widths[K:])
+            errors = (_dot(weights[:K], values) + _dot(weights[K:], labels)) ** 2 + 1e-30
+            return _dot(slope, slope.T), _dot(slope * errors, slope.T), errors.sum()
+
+        blocks = _normal_points(len(C), self.points)
+        per_block = bounded_vmap(sums, _TEMPORARIES * blocks[0].size)(blocks)
+        plain, weighted, total = (part.sum(axis=0) for part in per_block)
+        change = weighted / total - plain / self.points
         return square * (slopes + (change + change.T) / 2)
 
     def size(self, K: int, L: int) -> int:
-        return L * self.points
+        return _TEMPORARIES * L * self.points
 
 
 @functools.lru_cache(maxsize=4)
-def _normal_points(fields: int, points: int) -> Float[np.ndarray, "fields points"]:
+def _normal_points(fields: int, points: int) -> Float[np.ndarray, "blocks fields block"]:
     """Each size has its own scrambling, so that two sizes check each other."""
     from scipy.stats import qmc  # Slow to import.
 
     uniform = qmc.Sobol(fields, seed=points).random(points).T
     normal = ndtri(uniform + 2.0**-31)
     normal -= normal.mean(axis=1, keepdims=True)
-    return np.linalg.solve(np.linalg.cholesky(normal @ normal.T / points), normal)
+    whitened = np.linalg.solve(np.linalg.cholesky(normal @ normal.T / points), normal)
+    return whitened.reshape(fields, -1, min(points, _BLOCK)).swapaxes(0, 1)
 
 
 def _root(C: Float[Array, "L L"]) -> Float[Array, "L L"]:
