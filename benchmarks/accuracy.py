@@ -32,7 +32,7 @@ def row(name: str, case: dict) -> list[str]:
 def main() -> None:
     print(machine(), end="\n\n")
     cases = {path.stem: json.loads(path.read_text()) for path in sorted(CURVES.glob("*.json"))}
-    rows = (row(name, case) for name, case in cases.items() if case["group"] == "core")
+    rows = (row(name, case) for name, case in cases.items() if case["group"] != "gradient")
     print_table(["case", "tolerance", "error", "truncation_error", "first call", "warm"], rows)
 
 

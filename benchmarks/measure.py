@@ -1,5 +1,6 @@
 """Timing that stays fair on a noisy machine, and the tables that report it."""
 
+import itertools
 import math
 import platform
 import time
@@ -41,8 +42,8 @@ def fastest_within(timings: Mapping[str, Timing], error: float) -> tuple[str, Ti
 
 def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     header = list(header)
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(row)} |", flush=True)
     print()
 
 

@@ -1,6 +1,14 @@
+import os
+
+import jaxlib
 import matplotlib
 import pytest
-from cases import ALPHA, START, scenario
+
+# The tests' time is nearly all compilation, which XLA's older code generator halves.
+if jaxlib.__version__.startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+from cases import ALPHA, DATA, START, scenario
 
 import jaxscm as scm
 
@@ -10,3 +18,8 @@ matplotlib.use("Agg")
 @pytest.fixture(scope="session")
 def curve():
     return scm.solve(scenario("gelu", "swish"), START, ALPHA)
+
+
+@pytest.fixture(scope="session")
+def runs():
+    return scm.load(DATA / "formats" / "simulation-v1.nc")

@@ -74,3 +74,15 @@ def gauss_hermite_fields(C, nodes=36):
     index = np.indices([nodes] * len(C)).reshape(len(C), -1)
     values, vectors = np.linalg.eigh(C)
     return vectors * np.sqrt(np.maximum(values, 0)) @ z[index], (w / w.sum())[index].prod(axis=0)
+
+
+def mean_on_a_plane(factors, vectors, nodes=24):
+    """⟨Π factors[j](vectors[j] · (u, v))⟩, split at every kink and wherever two kinks cross."""
+    a, b = np.repeat(vectors, len(_KINKS), axis=0).T
+    offset, tilt = np.tile(_KINKS, len(vectors)) / b, a / b
+    i, j = np.nonzero(tilt[:, None] > tilt)
+    u, u_weights = normal_rule(np.r_[(offset[i] - offset[j]) / (tilt[i] - tilt[j]), -6:7:2], nodes)
+    fixed = np.broadcast_to(np.arange(-6, 7, 3), (len(u), 5))
+    v, v_weights = normal_rule(np.hstack([offset - tilt * u[:, None], fixed]), nodes)
+    samples = [g(p * u[:, None] + q * v) for g, (p, q) in zip(factors, vectors, strict=True)]
+    return u_weights @ (v_weights * np.prod(samples, axis=0)).sum(axis=1)

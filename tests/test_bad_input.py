@@ -11,6 +11,7 @@ import pytest
 from cases import ALPHA, START, scenario
 
 import jaxscm as scm
+from jaxscm import methods, schedules
 from jaxscm.dynamics.integration import integrate
 
 ERF, EYE = scenario("erf"), np.eye(2)
@@ -18,6 +19,10 @@ ERF, EYE = scenario("erf"), np.eye(2)
 
 def solving(problem=ERF, start=START, alpha=ALPHA, **options):
     return lambda: scm.solve(problem, start, alpha, **options)
+
+
+def simulating(problem=ERF, alpha=ALPHA, **options):
+    return lambda: scm.simulate(problem, START, alpha, **{"dim": 1000} | options)
 
 
 def wide(K, **options):
@@ -44,7 +49,7 @@ MISTAKES = {
     "1 to 64 coefficients": lambda: scm.activations.HermiteSeries([]),
     "'tanh' calls NumPy.*jax.numpy": lambda: scenario(np.tanh),
     "'erf' calls NumPy, SciPy or math": lambda: scenario(math.erf),
-    "branches on x.*jnp.where": lambda: scenario(lambda x: x if x > 0 else 0),
+    "branches on its argument.*jnp.where": lambda: scenario(lambda x: x if x > 0 else 0),
     "not one real number": lambda: scenario(lambda x: jnp.array([x, x])),
     "NaN or infinite near x = -0.00": lambda: scenario(jnp.sqrt),
     "jumps.*near x = 0.50; declare": lambda: scenario("erf", lambda x: jnp.sign(x - 0.5)),
@@ -86,15 +91,41 @@ MISTAKES = {
     "rtol must be a plain number": solving(rtol=0.0),
     "max_steps must be": solving(max_steps=-1),
     "until must be above 0": solving(until=0),
-    "method must be None": solving(method="fast"),
+    "Unknown method 'sobel'. Did you mean 'sobol'": solving(method="sobel"),
+    "method must be an object": solving(method=3),
+    "Unknown setting 'size'": solving(method="sobol:size=4"),
+    "Cannot read order": solving(method="pair-series:many"),
+    "must be even": lambda: methods.PairSeries(7),
+    "order must be a whole number from 4 to 192": lambda: methods.PairSeries(1000),
+    "tolerance must be": lambda: methods.PairSeries(tolerance=0),
+    "power of two": lambda: methods.Sobol(1000),
     "solver must be an adaptive": solving(solver=diffrax.Euler()),
     "adjoint must be": solving(adjoint=diffrax.BacksolveAdjoint()),
-    "η² term is available only.*small_eta=True": solving(scenario("tanh", small_eta=False)),
-    "130 is past the limit of 128": solving(*wide(65, small_eta=False)),
+    "no closed form for 'tanh'": solving(scenario("tanh", small_eta=False), method="closed-form"),
+    "130 is past the limit of 128": solving(*wide(65, small_eta=False), method="closed-form"),
+    "66 is past the limit of 64": solving(*wide(33, small_eta=False), method="pair-series"),
+    "memory limit of 131,072": solving(*wide(32, small_eta=False), method=methods.Sobol(2**18)),
+    "gives eta = -0.* at α = 50": solving(ERF.replace(eta=lambda t: 1 - t / 50)),
+    "gives eta = inf at α = 0": solving(ERF.replace(eta=lambda t: 1 / t)),
+    "schedule 'custom' branches": lambda: ERF.replace(eta=lambda t: 1 if t < 5 else 0),
+    "value of piecewise_constant is negative": lambda: schedules.piecewise_constant([1], [1, -1]),
+    "needs 2 values for its 1 times": lambda: schedules.piecewise_constant([1], [1]),
+    "not ascending": lambda: schedules.piecewise_linear([2, 1], [1, 1]),
+    "tau must be above 0": lambda: schedules.power_law(1, tau=0),
+    "eta0 is negative": lambda: schedules.power_law(-1),
+    "dim is 3, but K . M = 4": simulating(dim=3),
+    "memory limit of 100,000,000": simulating(dim=10**7),
+    "1e.12 examples, past the limit": simulating(alpha=[1e9]),
+    "runs must be a whole number": simulating(runs=0),
+    "Did you mean 'binary'": simulating(inputs="binry"),
+    "key must be one integer or one JAX key": simulating(key=jax.random.split(jax.random.key(0))),
+    "The result would hold": simulating(alpha=np.arange(1000), runs=10_000),
+    "schedule 'custom' gives eta = -": simulating(ERF.replace(eta=lambda t: 1 - t)),
+    "simulate cannot run under jit": lambda: jax.jit(lambda s: simulating(s)())(ERF),
     "ask for fewer times": solving(*wide(100), np.arange(10_000)),
     "C must be 3 × 3": lambda: scm.i3("erf", "erf", EYE),
     "C is not positive semidefinite": lambda: scm.i2("erf", "erf", [[1, 2], [2, 1]]),
-    "I4 is available only for erf": lambda: scm.i4("erf", "erf", "erf", "relu", np.eye(4)),
+    "Sobol samples a whole network": lambda: scm.i4(*["erf"] * 4, np.eye(4), method="sobol"),
     "variance is negative": lambda: scm.hermite_coefficients("erf", 3, -1),
     "dim must be a whole number from 5": lambda: scm.random_start(3, EYE, dim=4, key=0),
     "K must be a whole number": lambda: scm.saad_solla_start(10**9, 2, key=0),

@@ -105,8 +105,13 @@ def test_format_version_1_in_any_encoding(data, tmp_path):
     [
         ("", "No student is given"),
         ("--student gleu", "Did you mean 'gelu'"),
-        ("--student tanh", "set --small-eta"),
-        ("--student erf --eta fast", "Invalid value for '--eta'"),
+        ("--student tanh --method closed-form", "no closed form"),
+        ("--student erf --eta fast", "Cannot read eta from 'fast'"),
+        ("--student erf --eta powerlaw(eta0=1)", "Did you mean 'power_law'"),
+        ("--student erf --eta power_law(eta=1)", "Did you mean 'eta0'"),
+        ("--student erf --eta power_law(z=1)", "lacks an argument"),
+        ("--student erf --eta power_law(eta0=exit())", "Cannot read eta"),
+        ("--student erf --drift fast", "Invalid value for '--drift'"),
         ("--student erf --etta 1", "No such option"),
         ("--student erf --T [[1,0],[0", "Cannot read T"),
         ("--student erf --T grated", "Did you mean 'graded'"),
@@ -155,3 +160,17 @@ def test_the_input_is_never_overwritten(tmp_path):
     (tmp_path / "a.toml").write_text(SAMPLE)
     assert main(["solve", "a.toml", "--out", "./a.toml"]) == 2
     assert (tmp_path / "a.toml").read_text() == SAMPLE
+
+
+def test_simulate_reads_the_same_file_as_solve(tmp_path, capsys):
+    (tmp_path / "a.toml").write_bytes((DATA / "formats" / "scenario-v1-simulate.toml").read_bytes())
+    assert main(["simulate", "a.toml", "--runs", "3", "--out", "a.nc", "--plot", "a.png"]) == 0
+    assert "3 in dimension 200, with binary inputs" in capsys.readouterr().out
+    assert main(["solve", "a.toml", "--out", "b.nc"]) == 0
+    runs, curve = scm.load("a.nc"), scm.load("b.nc")
+    assert repr(runs.scenario.eta) == "piecewise_constant(times=[5], values=[0.8, 0.2])"
+    assert (runs.key.tolist(), runs.settings.test_examples) == ([0, 7], 500)
+    np.testing.assert_array_equal(runs.start.R, curve.start.R)
+    np.testing.assert_allclose(runs.R.mean(axis=0), curve.R, atol=0.2)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert main(["simulate", "a.toml", "--dim", "3"]) == 2

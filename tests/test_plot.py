@@ -77,3 +77,15 @@ def test_bad_input_opens_no_figure(curve):
     with pytest.raises(ValueError, match="Expected a Curve"):
         scm.plot.overview(curve.eps_g)
     assert not plt.get_fignums()
+
+
+def test_a_simulation_is_its_mean_in_a_band_of_one_standard_deviation(curve, runs):
+    ax = scm.plot.learning_curve([dataclasses.replace(curve, scenario=runs.scenario), runs])
+    assert legend(ax) == ["theory", "SGD at $d = 200$"]
+    mean, spread = runs.eps_g.mean(axis=0), runs.eps_g.std(axis=0, ddof=1)
+    np.testing.assert_allclose(ax.lines[1].get_ydata(), mean)
+    outline = ax.collections[0].get_paths()[0].vertices
+    edges = np.unique(outline[outline[:, 0] == 4, 1])
+    np.testing.assert_allclose(edges, [mean[4] - spread[4], mean[4] + spread[4]])
+    Q, R, _ = scm.plot.overview(runs).axes
+    assert (len(Q.collections), len(R.collections)) == (3, 4)

@@ -156,3 +156,31 @@ def test_a_foreign_file_is_refused(curve, tmp_path, attributes, message):
     scm.to_dataset(curve).assign_attrs(attributes).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
     with pytest.raises(ValueError, match=message):
         scm.load(tmp_path / "a.nc")
+
+
+def test_a_simulation_in_format_version_1_opens_and_comes_back_whole(runs, tmp_path):
+    assert runs.R.shape == (3, 11, 2, 2)
+    assert (runs.settings.dim, runs.settings.inputs, runs.key.tolist()) == (200, "binary", [0, 7])
+    assert repr(runs.scenario.eta) == "piecewise_constant(times=[5], values=[0.8, 0.2])"
+    np.testing.assert_allclose(runs.Q[:, 0] - runs.start.Q, 0, atol=1e-14)
+    scm.save(tmp_path / "runs.nc", runs)
+    assert_same(scm.load(tmp_path / "runs.nc"), runs)
+    assert scm.to_dataset(runs).eps_g.dims == ("run", "alpha")
+
+
+def test_a_simulation_exports_a_column_of_runs(runs, tmp_path):
+    scm.save(tmp_path / "runs.csv", runs)
+    rows = list(csv.DictReader((tmp_path / "runs.csv").read_text().splitlines()))
+    values = {tuple(row.values())[:-1]: float(row["value"]) for row in rows}
+    assert len(values) == 3 * 11 * 11
+    assert values["3", "4.0", "R", "1", "2"] == runs.R[2, 4, 0, 1]
+
+
+def test_a_method_and_a_custom_schedule_in_format_version_1_still_open(tmp_path):
+    scm.save(tmp_path / "again.nc", scm.load(DATA / "formats" / "curve-v1-schedule.nc"))
+    curve = scm.load(tmp_path / "again.nc")
+    assert curve.method == scm.methods.PairSeries(order=32, tolerance=1e-4)
+    assert (curve.scenario.eta.name, curve.scenario.eta.jumps.tolist()) == ("constant", [50])
+    np.testing.assert_allclose(curve.Q, references()["tanh-eta"]["expected"]["Q"], atol=1e-4)
+    with pytest.raises(ValueError, match=r"scenario.replace\(eta=...\)"):
+        scm.solve(curve.scenario, curve.start, curve.alpha)

@@ -15,9 +15,9 @@ from jaxtyping import Array, UInt32
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, symmetric
 from jaxscm.simulation import sgd
-from jaxscm.simulation.weights import Weights, draw, matmul
+from jaxscm.simulation.weights import Weights, draw, factor, matmul
 
-_START, _TRAINING, _TESTING = range(3)
+_TRAINING, _TESTING = range(2)
 
 
 def workers() -> int:
@@ -46,28 +46,42 @@ class Ensemble:
         size = math.ceil(runs / workers())
         # Equal groups share one compilation; the spare runs are dropped.
         self._groups = np.arange(size * math.ceil(runs / size)).reshape(-1, size)
-        self._weights = [_draw(*self._shared, group, start) for group in self._groups]
+        self._weights = [
+            draw(start, scenario.T, plan.dim, plan.drifts, [[*key.tolist(), run] for run in group])
+            for group in self._groups.tolist()
+        ]
         self.examples = 0
 
     def train_to(self, examples: int) -> None:
-        self._weights = self._map(_train, self._alpha0, self.examples, examples)
+        span = self._alpha0, self.examples, examples
+        self._weights = self._map(lambda runs, weights: _train(*self._shared, runs, weights, *span))
         self.examples = examples
 
     def overlaps(self) -> list[np.ndarray]:
         """Q, R and v of each run."""
-        return [self._join(parts) for parts in zip(*map(_overlaps, self._weights), strict=True)]
+        C, v = self._join(map(_overlaps, self._weights)), self._join(w.v for w in self._weights)
+        K = v.shape[1]
+        return [C[:, :K, :K], C[:, :K, K:], v]
 
     def test(self) -> np.ndarray:
-        return self._join(self._map(_test, self.examples))
+        def run(runs: np.ndarray, weights: Weights) -> Array:
+            if self._shared[0].inputs == "gaussian":
+                # Gaussian inputs look the same in every basis, so only the weights' span is drawn.
+                vectors: Any = factor(np.nan_to_num(_overlaps(weights), posinf=0, neginf=0))
+            else:
+                vectors = jnp.concatenate([weights.student, weights.teacher], axis=1)
+            return _test(*self._shared, runs, vectors, weights.v, self.examples)
 
-    def _map(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        def run(group: np.ndarray, weights: Weights) -> Any:
-            return jax.block_until_ready(function(*self._shared, group, weights, *arguments))
+        return self._join(self._map(run))
 
-        return list(self._pool.map(run, self._groups, self._weights))
+    def _map(self, function: Callable[[np.ndarray, Weights], Any]) -> list[Any]:
+        def finish(runs: np.ndarray, weights: Weights) -> Any:
+            return jax.block_until_ready(function(runs, weights))
+
+        return list(self._pool.map(finish, self._groups, self._weights))
 
     def _join(self, parts: Any) -> np.ndarray:
-        return np.concatenate(parts)[: self._runs]
+        return np.concatenate([np.array(part) for part in parts])[: self._runs]
 
 
 def _keys(key: UInt32[Array, " 2"], runs: Array, purpose: int, at: Any = 0) -> Array:
@@ -75,12 +89,6 @@ def _keys(key: UInt32[Array, " 2"], runs: Array, purpose: int, at: Any = 0) -> A
     shared = jax.random.wrap_key_data(key, impl="philox4x32")
     shared = jax.random.fold_in(jax.random.fold_in(shared, purpose), at)
     return jax.vmap(functools.partial(jax.random.fold_in, shared))(runs)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _draw(plan: sgd.Plan, scenario: Scenario, key: Array, runs: Array, start: State) -> Weights:
-    one = functools.partial(draw, start, scenario.T, plan.dim, plan.drifts)
-    return jax.vmap(one)(_keys(key, runs, _START))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
@@ -94,15 +102,14 @@ def _train(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _test(
-    plan: sgd.Plan, scenario: Scenario, key: Array, runs: Array, weights: Weights, examples: Array
+    plan: sgd.Plan, scenario: Scenario, key: Array, runs: Array, vectors: Array, v: Array, at: Array
 ) -> Array:
-    return jax.vmap(functools.partial(sgd.test, plan, scenario))(
-        weights, _keys(key, runs, _TESTING, examples)
-    )
+    one = functools.partial(sgd.test, plan, scenario)
+    return jax.vmap(one)(vectors, v, _keys(key, runs, _TESTING, at))
 
 
 @jax.jit
 @jax.vmap
-def _overlaps(weights: Weights) -> tuple[Array, Array, Array]:
-    W = weights.student
-    return symmetric(matmul(W, W.T)), matmul(W, weights.teacher.T), jnp.copy(weights.v)
+def _overlaps(weights: Weights) -> Array:
+    vectors = jnp.concatenate([weights.student, weights.teacher])
+    return symmetric(matmul(vectors, vectors.T))

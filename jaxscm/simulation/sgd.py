@@ -74,19 +74,18 @@ def _step(
     )
 
 
-def test(plan: Plan, scenario: Scenario, weights: Weights, key: PRNGKeyArray) -> Scalar:
-    """Half the mean squared error on fresh examples."""
-    vectors = jnp.concatenate([weights.student, weights.teacher]).T
-    if plan.inputs == "gaussian":
-        # Gaussian inputs are the same in every basis, so those outside the span need no drawing.
-        vectors = jnp.linalg.qr(vectors, mode="r")
+def test(
+    plan: Plan, scenario: Scenario, vectors: Float[Array, "L dim"], v: Array, key: PRNGKeyArray
+) -> Scalar:
+    """Half the mean squared error on fresh examples. `vectors` are the students', then the rest."""
+    vectors = vectors.T
     batches = math.ceil(plan.test_examples / max(1, 2 * _BLOCK // len(vectors)))
     size = math.ceil(plan.test_examples / batches)
 
     def add_batch(index: Array, total: Scalar) -> Scalar:
         inputs = INPUTS[plan.inputs](jax.random.fold_in(key, index), (size, len(vectors)))
-        x, y = jnp.split(matmul(inputs, vectors), [len(weights.v)], axis=1)
-        errors = _label(scenario, y) - jnp.sum(weights.v * scenario.student(x), axis=-1)
+        x, y = jnp.split(matmul(inputs, vectors), [len(v)], axis=1)
+        errors = _label(scenario, y) - jnp.sum(v * scenario.student(x), axis=-1)
         return total + jnp.sum(
             errors**2, where=index * size + jnp.arange(size) < plan.test_examples
         )

@@ -77,7 +77,7 @@ def simulate(
 
     plan = Plan(settings.dim, settings.inputs, settings.test_examples, bool(scenario.drift))
     with ThreadPoolExecutor(workers()) as pool:
-        ensemble = Ensemble(plan, scenario, start._symmetrized(), words, runs, pool)
+        ensemble = Ensemble(plan, scenario, start, words, runs, pool)
         record = _Record(scenario, start, runs, len(alpha), settings.dim)
         _follow(ensemble, record, examples.astype(int).tolist(), progress)
     given = {"alpha": jnp.asarray(alpha), "scenario": scenario, "start": start, "key": words}

@@ -1,13 +1,18 @@
-"""The weights of one run: drawing them with given overlaps, and letting the teacher drift."""
+"""The weights of one run: drawing them with given overlaps, and letting the teacher drift.
+
+Matrices are factored in NumPy. JAX's batched LAPACK calls wait for XLA's thread pool, so two
+groups of runs that make them at once can deadlock.
+"""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float
 
-from jaxscm._precision import FULL
+from jaxscm._precision import FULL, dtype
 from jaxscm._types import Scalar
 from jaxscm.dynamics.state import State, covariance
 
@@ -23,19 +28,31 @@ class Weights(NamedTuple):
     frame: Float[Array, "M dim"] | None
 
 
+def factor(C: Float[np.ndarray, "*runs L L"]) -> Float[np.ndarray, "*runs L L"]:
+    """Rows of coordinates that have the overlaps C, which may be singular."""
+    variances, axes = np.linalg.eigh(C)
+    return axes * np.sqrt(np.maximum(variances, 0))[..., None, :]
+
+
 def draw(
-    start: State, T: Float[Array, "M M"], dim: int, drifts: bool, key: PRNGKeyArray
+    start: State, T: Float[Array, "M M"], dim: int, drifts: bool, seeds: list[list[int]]
 ) -> Weights:
-    """Vectors with exactly these overlaps, in a uniformly random orientation."""
-    variances, axes = jnp.linalg.eigh(covariance(start.Q, start.R, T))
-    basis, triangle = jnp.linalg.qr(jax.random.normal(key, (dim, len(axes))))
-    basis *= jnp.sign(jnp.diagonal(triangle))
-    vectors = matmul(axes * jnp.sqrt(jnp.maximum(variances, 0)), basis.T)
-    student, teacher = jnp.split(vectors, [len(start.Q)])
-    if not drifts:
-        return Weights(student, start.v, teacher, None, None)
-    left, lengths, frame = jnp.linalg.svd(teacher, full_matrices=False)
-    return Weights(student, start.v, teacher, left * lengths, frame)
+    """For each seed, vectors with exactly these overlaps in a uniformly random orientation."""
+    C = covariance(*(np.asarray(x, float) for x in (start.Q, start.R, T)), np)
+    coordinates = factor((C + C.T) / 2)
+
+    def one(seed: list[int]) -> Weights:
+        basis, triangle = np.linalg.qr(np.random.default_rng(seed).normal(size=(dim, len(C))))
+        vectors = coordinates @ (basis * np.sign(triangle.diagonal())).T
+        student, teacher = np.split(vectors, [len(start.Q)])
+        drift: Any = None, None
+        if drifts:
+            left, lengths, frame = np.linalg.svd(teacher, full_matrices=False)
+            drift = left * lengths, frame
+        arrays: Any = student, start.v, teacher, *drift
+        return Weights(*arrays)
+
+    return jax.tree.map(lambda *runs: jnp.asarray(np.stack(runs), dtype()), *map(one, seeds))
 
 
 def drifted(weights: Weights, amount: Scalar, noise: Float[Array, "M dim"]) -> Weights:
@@ -43,6 +60,10 @@ def drifted(weights: Weights, amount: Scalar, noise: Float[Array, "M dim"]) -> W
     assert weights.mixture is not None and weights.frame is not None
     spread = jnp.sqrt(-jnp.expm1(-2 * amount) / noise.shape[1])
     moved = jnp.exp(-amount) * weights.frame + spread * noise
-    gram_root = jnp.linalg.cholesky(matmul(moved, moved.T))
-    frame = matmul(jnp.linalg.inv(gram_root), moved)
+
+    def orthonormalise(n: Array, frame: Float[Array, "M dim"]) -> Float[Array, "M dim"]:
+        rest = moved[n] - matmul(matmul(frame, moved[n]), frame)
+        return frame.at[n].set(rest / jnp.sqrt(jnp.sum(rest * rest)))
+
+    frame = jax.lax.fori_loop(0, len(moved), orthonormalise, jnp.zeros_like(moved))
     return weights._replace(teacher=matmul(weights.mixture, frame), frame=frame)

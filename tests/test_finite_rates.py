@@ -1,0 +1,82 @@
+"""Whole curves with the η² term."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from cases import ALPHA, START, gap, scenario
+
+import jaxscm as scm
+from jaxscm.methods import PairSeries, Sobol
+
+
+def erf(eta, **options):
+    return scenario("erf", eta=eta, small_eta=False, **options)
+
+
+@pytest.mark.filterwarnings("ignore::jaxscm.AccuracyWarning")
+def test_truncation_error_covers_the_eta_squared_term():
+    statuses = set()
+    for eta, norm, end in itertools.product([0.5, 1, 2], [1, 3], [100, 3000]):
+        problem, alpha = erf(eta, T=norm * np.diag([0.7, 1])), end / 100 * ALPHA
+        curve = scm.solve(problem, START, alpha, method=PairSeries(24))
+        error = gap(curve, scm.solve(problem, START, alpha))
+        assert error < 100 * curve.truncation_error + 1e-9
+        # The outputs of a long run miss the early times, which the estimate must not.
+        assert curve.truncation_error < 10 * error or end > 100
+        assert error < 1e-4 or curve.status == scm.Status.INACCURATE
+        statuses.add(int(curve.status))
+    assert statuses == {scm.Status.SUCCESS, scm.Status.INACCURATE}
+
+
+def test_the_order_rises_until_the_tolerance_is_met():
+    """At this rate the student outgrows the teacher, from whose norms the first guess is made."""
+    problem = erf(2.0, T=np.eye(2))
+    exact, orders = scm.solve(problem, START, ALPHA), []
+    for tolerance in (None, 1e-6):
+        curve = scm.solve(problem, START, ALPHA, method=PairSeries(tolerance=tolerance))
+        assert gap(curve, exact) < (tolerance or 1e-4)
+        assert repr(curve.method) in repr(curve)
+        orders.append(curve.method.order)
+    assert 24 < orders[0] < orders[1]
+
+
+def test_a_fixed_order_that_is_too_low_warns():
+    with pytest.warns(scm.AccuracyWarning, match="1e-04.*order above 24"):
+        scm.solve(erf(3.0), START, ALPHA, method="pair-series:24")
+
+
+@pytest.mark.parametrize(
+    ("g", "method", "end"), [("erf", PairSeries(24), 900), ("relu", None, 900)]
+)
+def test_the_error_falls_to_rounding(g, method, end):
+    problem = scenario(g, T=[[1, 0.2], [0.2, 1.2]], eta=0.7, small_eta=False)
+    curve = scm.solve(problem, START, end / 50 * ALPHA, method=method)
+    assert curve.eps_g[-1] < 1e-14
+
+
+def test_a_wide_network_is_sampled():
+    problem = scm.Scenario("tanh", "tanh", np.eye(32), eta=0.03)
+    start = scm.random_start(32, problem.T, dim=300, key=0, norm=0.5)
+    curve = scm.solve(problem, start, [0, 2, 5])
+    assert (curve.method, curve.status) == (Sobol(8192, 0.1), scm.Status.SUCCESS)
+    assert 0 < curve.truncation_error < 0.02
+    runs = scm.simulate(problem, start, [0, 2, 5], dim=1000, runs=4)
+    norms = np.einsum("...ii", runs.Q[:, -1]).mean() / 32
+    assert np.trace(curve.Q[-1]) / 32 == pytest.approx(norms, abs=3e-3)
+    assert curve.eps_g[-1] == pytest.approx(np.mean(runs.eps_g[:, -1].tolist()), rel=0.03)
+
+
+def test_terms_that_are_off_can_be_differentiated_from_zero():
+    def final(rates):
+        noise, decay, drift, eta_v = rates
+        changes = {"weight_decay": decay, "drift": drift, "eta_v": eta_v}
+        return scm.solve(erf(1.0, noise_std=noise, **changes), START, ALPHA).eps_g[3]
+
+    step = 1e-6
+    slopes = jax.grad(final)(np.zeros(4))
+    # Rates cannot be negative, so the differences are one-sided.
+    shifted = np.array([[final(n * step * unit) for n in range(3)] for unit in np.eye(4)])
+    np.testing.assert_allclose(slopes, shifted @ [-1.5, 2, -0.5] / step, rtol=1e-3, atol=1e-5)
+    assert np.count_nonzero(slopes) == 3  # The noise enters as its square.
