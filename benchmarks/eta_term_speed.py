@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import diffrax
@@ -29,11 +30,11 @@ def ours(**options: object) -> np.ndarray:
 
 def our_settings() -> dict[str, functools.partial]:
     runs = {"default settings": functools.partial(ours)}
-    for order, rtol in ((16, 1e-4), (16, 1e-5), (32, 1e-6), (32, 1e-7)):
+    for order, rtol in ((14, 1e-4), (16, 1e-4), (16, 1e-5), (30, 1e-6), (32, 1e-6), (32, 1e-7)):
         method = scm.methods.PairSeries(order, tolerance=1)
         solver = diffrax.Tsit5()
         runs[f"order {order}, Tsit5, rtol {rtol:g}"] = functools.partial(
-            ours, method=method, rtol=rtol, solver=solver
+            ours, method=method, resolution=order + 16, rtol=rtol, solver=solver
         )
     return runs
 
@@ -49,16 +50,20 @@ def fewest_evaluations(error: float) -> tuple[str, float]:
     return min(counts, key=counts.get)
 
 
-def rival(error: float) -> tuple[str, float, float]:
-    """The coarsest rule that meets the error, timed on a whole solve."""
+def rivals(error: float) -> Iterator[tuple[str, float]]:
+    """The coarsest rule that meets the error, pruned and whole, each timed on a whole solve."""
     method, rtol = fewest_evaluations(error)
     for nodes in NODES:
-        began = time.perf_counter()
         found, count = numpy_quadrature.solve(CASE, nodes, method, rtol)
-        seconds, reached = time.perf_counter() - began, np.abs(found - TRUTH).max()
-        if reached <= error:
-            return f"{nodes}⁴ nodes, {method}, {count} evaluations", reached, seconds
-    raise RuntimeError(f"No rule reaches {error:g}.")
+        if np.abs(found - TRUTH).max() <= error:
+            break
+    else:
+        raise RuntimeError(f"No rule reaches {error:g}.")
+    for prune in (False, True):
+        began = time.perf_counter()
+        numpy_quadrature.solve(CASE, nodes, method, rtol, prune)
+        rule = f"{nodes}⁴ nodes{', pruned' * prune}, {count} evaluations by {method}"
+        yield rule, time.perf_counter() - began
 
 
 def main() -> None:
@@ -67,17 +72,11 @@ def main() -> None:
     default = timings["default settings"]
     print(f"Default settings: {1e3 * default.seconds:.0f} ms, error {default.error:.0e}\n")
     for error in (1e-4, 1e-6):
-        (name, best), (rule, reached, seconds) = fastest_within(timings, error), rival(error)
-        rows.append(
-            [
-                f"{error:g}",
-                f"{1e3 * best.seconds:.0f} ms ({name}; {best.error:.0e})",
-                f"{seconds:.1f} s ({rule}; {reached:.0e})",
-                f"{seconds / best.seconds:.0f}",
-                f"{seconds / default.seconds:.0f}",
-            ]
-        )
-    print_table(["error", "jaxscm", "NumPy", "speed-up", "with default settings"], rows)
+        name, best = fastest_within(timings, error)
+        for rule, seconds in rivals(error):
+            times = f"{1e3 * best.seconds:.0f} ms ({name})", f"{seconds:.1f} s ({rule})"
+            rows.append([f"{error:g}", *times, f"{seconds / best.seconds:.0f}"])
+    print_table(["error", "jaxscm", "NumPy", "speed-up"], rows)
 
 
 if __name__ == "__main__":

@@ -5,21 +5,23 @@ from scipy.integrate import solve_ivp
 from scipy.special import roots_hermitenorm
 
 
-def product_rule(nodes: int, fields: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss–Hermite in every direction, without the corners that weigh nothing."""
+def product_rule(nodes: int, fields: int, prune: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss–Hermite in every direction. `prune` drops the corners, which weigh nothing."""
     z, w = roots_hermitenorm(nodes)
     index = np.indices([nodes] * fields).reshape(fields, -1)
     weights = (w / w.sum())[index].prod(axis=0)
-    kept = weights > 1e-14
+    kept = weights > (1e-14 if prune else 0)
     return z[index[:, kept]], weights[kept]
 
 
-def solve(case: dict, nodes: int, method: str, rtol: float) -> tuple[np.ndarray, int]:
+def solve(
+    case: dict, nodes: int, method: str, rtol: float, prune: bool = True
+) -> tuple[np.ndarray, int]:
     """[Q | R] at each time, and the number of evaluations."""
     T, eta = np.array(case["scenario"]["T"]), case["scenario"]["eta"]
     start = np.hstack([case["start"]["Q"], case["start"]["R"]])
     K, L = start.shape
-    points, weights = product_rule(nodes, L)
+    points, weights = product_rule(nodes, L, prune)
 
     def rates(_: float, flat: np.ndarray) -> np.ndarray:
         rows = flat.reshape(K, L)

@@ -20,6 +20,8 @@ from jaxscm.averages.quartic.plane_coefficients import Part
 from jaxscm.averages.quartic.planes import Matrix, coupling, plane
 from jaxscm.averages.quartic.term import Network, quadruples, symmetric_from_upper
 
+Couplings = Float[Array, "I J 2 2"]
+
 _VALUES: Part = 0
 _SLOPES: Part = 1
 
@@ -30,7 +32,8 @@ class ByPlanes(abc.ABC):
         """The axes of a pair's plane, and what describes f g or f′ g′ on it."""
 
     @abc.abstractmethod
-    def _covariances(self, F: Any, G: Any, A: Float[Array, "I J 2 2"]) -> Float[Array, "I J"]: ...
+    def _covariances(self, F: Any, G: Any, A: Couplings, same: bool) -> Float[Array, "I J"]:
+        """`same` says that each F is of one field taken twice."""
 
     @abc.abstractmethod
     def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
@@ -48,9 +51,9 @@ class ByPlanes(abc.ABC):
         size = self._pair_size(f, g)
         return bounded_vmap(lambda *pair: self._expand(f, g, part, *pair), size)(std, C[a, b])
 
-    def _join(self, F: Any, G: Any, between: Float[Array, "I J 2 2"]) -> Float[Array, "I J"]:
+    def _join(self, F: Any, G: Any, between: Couplings, same: bool) -> Float[Array, "I J"]:
         couple = jax.vmap(jax.vmap(coupling, (None, 0, 0)), (0, 0, None))
-        return self._covariances(F[1], G[1], couple(F[0], between, G[0]))
+        return self._covariances(F[1], G[1], couple(F[0], between, G[0]), same)
 
     def prepare(self, teacher: AbstractActivation, T: Float[Array, "M M"]) -> Any:
         return self._planes(teacher, teacher, _VALUES, T, _upper(len(T)))
@@ -66,18 +69,24 @@ class ByPlanes(abc.ABC):
         a, b = pairs.T
         weights = w[a] * w[b] * (2.0 - (a == b))
 
-        def rows(F: Any, students: Array) -> Float[Array, " I"]:
-            between = C[students[:, None, :, None], pairs[:, None, :]]
-            return jnp.sum(self._join(F, G, between) * weights, axis=-1)
+        def summed_rows(rows: np.ndarray, same: bool) -> Float[Array, " rows"]:
+            def chunk(F: Any, students: Array) -> Float[Array, " I"]:
+                between = C[students[:, None, :, None], pairs[:, None, :]]
+                return jnp.sum(self._join(F, G, between, same) * weights, axis=-1)
 
-        size = len(pairs) * self._quadruple_size()
-        covariance = in_chunks(rows, size)(F, students)
+            selected = jax.tree.map(lambda x: x[rows], (F, students))
+            return in_chunks(chunk, len(pairs) * self._quadruple_size())(*selected)
+
+        covariance = jnp.zeros(len(students))
+        for same in (True, False)[:K]:
+            rows = np.flatnonzero((students[:, 0] == students[:, 1]) == same)
+            covariance = covariance.at[rows].set(summed_rows(rows, same))
         return slopes * square + symmetric_from_upper(covariance, K)
 
     def single(self, g: Sequence[AbstractActivation], C: Array, means: Scalar) -> Scalar:
         F = self._planes(g[0], g[1], _SLOPES, C, np.array([[0, 1]]))
         G = self._planes(g[2], g[3], _VALUES, C, np.array([[2, 3]]))
-        return means + self._join(F, G, C[None, None, :2, 2:])[0, 0]
+        return means + self._join(F, G, C[None, None, :2, 2:], same=False)[0, 0]
 
 
 @dataclass(frozen=True)
@@ -87,8 +96,8 @@ class SeriesTerm(ByPlanes):
     def _expand(self, f: Any, g: Any, part: Part, std: Array, cov: Scalar) -> tuple[Matrix, Any]:
         return plane_coefficients.expand_product(f, g, part, std, cov, self.order)
 
-    def _covariances(self, F: Any, G: Any, A: Float[Array, "I J 2 2"]) -> Float[Array, "I J"]:
-        return contraction.covariances(F, G, A)
+    def _covariances(self, F: Any, G: Any, A: Couplings, same: bool) -> Float[Array, "I J"]:
+        return (contraction.covariances_on_a_line if same else contraction.covariances)(F, G, A)
 
     def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
         return plane_coefficients.nodes(f, g, self.order)
@@ -106,8 +115,9 @@ class TwoSlopesTerm(ByPlanes):
         odd, even = scale * (1 + left) / 2, scale * (1 - left) / 2
         return fields.axes, two_slopes.Corner(fields.c, fields.s, odd, even)
 
-    def _covariances(self, F: Any, G: Any, A: Float[Array, "I J 2 2"]) -> Float[Array, "I J"]:
-        return jax.vmap(jax.vmap(two_slopes.covariance, (None, 0, 0)), (0, None, 0))(F, G, A)
+    def _covariances(self, F: Any, G: Any, A: Couplings, same: bool) -> Float[Array, "I J"]:
+        one = two_slopes.covariance_on_a_line if same else two_slopes.covariance
+        return jax.vmap(jax.vmap(one, (None, 0, 0)), (0, None, 0))(F, G, A)
 
     def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
         return 1

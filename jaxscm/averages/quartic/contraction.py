@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+from scipy.special import comb
 
 from jaxscm._precision import FULL
 from jaxscm.averages.quartic.planes import align, product, rotation
@@ -35,6 +36,22 @@ def covariances(
     F = _rotated(_polar(F)[..., None], first.reshape(A.shape))
     G = _rotated(_polar(G)[..., None, :], second.reshape(A.shape))
     return _overlap(F, G, diagonal).reshape(A.shape[:2])
+
+
+def covariances_on_a_line(
+    F: Float[Array, "I order order"], G: Float[Array, "J order order"], A: Float[Array, "I J 2 2"]
+) -> Float[Array, "I J"]:
+    """The same where F depends on its first coordinate alone, and nothing needs rotating:
+
+    Σ_pq F_{p+q} G_pq √binom(p + q, p) A_00^p A_01^q
+    """
+    order = F.shape[-1]
+    p, q = np.indices((order, order))
+    kept = (p + q > 0) & (p + q < order)
+    spread = F[:, (p + q) * kept, 0] * (kept * np.sqrt(comb(p + q, p)))
+    first, second = (_powers(A[:, :, 0, axis, None], np.arange(order)) for axis in (0, 1))
+    inner = jnp.einsum("ijpq,ijq->ijp", spread[:, None] * G, second, precision=FULL)
+    return jnp.sum(inner * first, axis=-1)
 
 
 @functools.lru_cache(maxsize=8)

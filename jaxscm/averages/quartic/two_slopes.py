@@ -34,16 +34,20 @@ class Corner(NamedTuple):
         return jnp.array([[self.c, self.s], [self.c, -self.s]])
 
 
-def covariance(F: Corner, G: Corner, A: Matrix) -> Scalar:
-    A = _feasible(A)
-    projected = product(G.directions, A.T)  # The parts of z_3 and z_4 in the first plane.
-    rho, rho_34 = product(F.directions, projected.T), G.c**2 - G.s**2
+def covariance_on_a_line(F: Corner, G: Corner, A: Matrix) -> Scalar:
+    """The terms with one sign, which are all there is when z_1 and z_2 are one field.
 
-    # ⟨S_i z_3 |z_4|⟩ = (2/π) (ρ_34 arcsin ρ_i4 + ρ_i3 √(1 − ρ_i4²)), and the same with 3 ↔ 4.
+    ⟨S_i z_3 |z_4|⟩ = (2/π) (ρ_34 arcsin ρ_i4 + ρ_i3 √(1 − ρ_i4²)), and the same with 3 ↔ 4.
+    """
+    rho = product(F.directions, product(A, G.directions.T))
     root = _root((1 - rho) * (1 + rho))
-    one_sign = 2 / math.pi * (rho_34 * jnp.arctan(rho / root) + rho[:, ::-1] * root)
-    odd = jnp.sum(jnp.outer(F.even * F.odd[::-1], G.even * G.odd[::-1]) * one_sign)
+    one_sign = 2 / math.pi * ((G.c**2 - G.s**2) * jnp.arctan(rho / root) + rho[:, ::-1] * root)
+    return jnp.sum(jnp.outer(F.even * F.odd[::-1], G.even * G.odd[::-1]) * one_sign)
 
+
+def covariance(F: Corner, G: Corner, A: Matrix) -> Scalar:
+    odd, A = covariance_on_a_line(F, G, A), _feasible(A)
+    projected = product(G.directions, A.T)  # The parts of z_3 and z_4 in the first plane.
     along, across = projected[0] * projected[1]
     with_product = 4 / math.pi * F.c * F.s * (along - across)
     even = G.odd.prod() * with_product + G.even.prod() * _with_magnitudes(F, G, A)
