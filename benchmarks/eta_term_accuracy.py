@@ -1,8 +1,9 @@
-"""The error of each method for the η² term on whole curves. It takes about ten minutes.
+"""The error of each method for the η² term on whole curves. It takes half an hour.
 
-python benchmarks/eta_term_accuracy.py
+python benchmarks/eta_term_accuracy.py [STUDENT ...]
 """
 
+import sys
 import time
 import warnings
 
@@ -18,12 +19,12 @@ CASES = [
     ("erf", "erf", [1, 1], 2.0, 200, ClosedForm(), [PairSeries(), FINE, Sobol()]),
     ("erf", "erf", [4, 4], 1.0, 200, ClosedForm(), [PairSeries(), FINE]),
     ("erf", "erf", [1] * 6, 0.5, 400, ClosedForm(), [PairSeries(), FINE, Sobol()]),
-    ("tanh", "tanh", [1, 1], 1.5, 150, PairSeries(192), [None, FINE]),
+    ("tanh", "tanh", [1, 1], 1.3, 100, PairSeries(128), [None, FINE]),
     ("gelu", "relu", [1, 2], 0.6, 100, PairSeries(128), [None, FINE]),
-    ("elu", "elu", [1, 2], 0.4, 60, PairSeries(96), [None]),
+    ("elu", "elu", [1, 2], 0.4, 60, PairSeries(80), [None]),
     ("relu", "relu", [1, 1], 0.9, 60, ClosedForm(), [PairSeries(), Sobol()]),
-    ("relu", "tanh", [1, 2], 0.5, 40, PairSeries(128), [None]),
-    ("hard_tanh", "hard_tanh", [1, 1], 0.5, 40, PairSeries(96), [None]),
+    ("relu", "tanh", [1, 2], 0.5, 40, PairSeries(96), [None]),
+    ("hard_tanh", "hard_tanh", [1, 1], 0.5, 40, PairSeries(80), [None]),
     ("relu", "relu", [1] * 12, 0.1, 200, ClosedForm(), [Sobol()]),
     ("erf", "erf", [1] * 32, 0.05, 200, ClosedForm(), [Sobol()]),
 ]
@@ -50,4 +51,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", scm.AccuracyWarning)  # The table shows the status.
     print(machine(), end="\n\n")
     header = ["case", "method", "error", "truncation_error", "status", "first call"]
-    print_table(header, (row for case in CASES for row in rows(*case)))
+    chosen = [case for case in CASES if case[0] in sys.argv[1:] or not sys.argv[1:]]
+    print_table(header, (row for case in chosen for row in rows(*case)))

@@ -80,3 +80,18 @@ def test_terms_that_are_off_can_be_differentiated_from_zero():
     shifted = np.array([[final(n * step * unit) for n in range(3)] for unit in np.eye(4)])
     np.testing.assert_allclose(slopes, shifted @ [-1.5, 2, -0.5] / step, rtol=1e-3, atol=1e-5)
     assert np.count_nonzero(slopes) == 3  # The noise enters as its square.
+
+
+@pytest.mark.parametrize(("g", "method"), [("gelu", PairSeries(16, 1)), ("relu", None)])
+def test_equal_units_stay_equal_where_they_are_unstable(g, method):
+    problem = scenario(g, T=np.diag([1, 0.9]), eta=0.6, small_eta=False)
+    start = scm.State(np.full((2, 2), 0.3), np.full((2, 2), 0.1))
+    assert np.ptp(scm.solve(problem, start, 4 * ALPHA, method=method).final.Q) == 0
+
+
+def test_a_run_that_ends_with_unreal_overlaps_is_not_a_success():
+    """The start is off by an amount that passes as rounding, and grows."""
+    problem = scenario("gelu", T=np.diag([1, 0.9]), eta=0.6, small_eta=False)
+    start = scm.State(0.3 - 1e-8 * np.eye(2), np.full((2, 2), 0.1))
+    with pytest.raises(scm.SolveError, match="no real vectors"):
+        scm.solve(problem, start, ALPHA, method=PairSeries(16, 1))

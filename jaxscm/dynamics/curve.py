@@ -21,7 +21,7 @@ class Status(enum.IntEnum):
 
     SUCCESS = 0  # Reached the last α, or the error given as `until`.
     INACCURATE = 1  # Reached the end, but `truncation_error` is too large for the promise.
-    DIVERGED = 2  # An overlap grew a millionfold, or the rates stopped being finite.
+    DIVERGED = 2  # An overlap grew a millionfold or became unreal, or a rate is not finite.
     MAX_STEPS = 3  # Ran out of steps.
     BAD_INPUT = 4  # A traced value that an eager call would have refused.
 

@@ -21,7 +21,7 @@ from jaxscm.dynamics.controller import ControllerState, Rows, StableController, 
 from jaxscm.dynamics.curve import RUNAWAY, Status
 from jaxscm.dynamics.jumps import Jumps
 from jaxscm.dynamics.scenario import Scenario
-from jaxscm.dynamics.state import State, unchecked_state
+from jaxscm.dynamics.state import State, is_unreal, unchecked_state
 from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.custom import Schedule
 
@@ -115,14 +115,16 @@ def integrate(
         *jax.lax.stop_gradient((system, solution.controller_state, final_t, final_y))
     )
 
+    final = system.unpack(final_t, final_y)
     status = jnp.select(
         [
             False if valid is None else ~valid,
             solution.result == diffrax.RESULTS.max_steps_reached,
             (solution.result != diffrax.RESULTS.successful) & ~_stopped_at_until(solution),
+            scheme.order is None and is_unreal(final.Q),
             ~(jnp.maximum(errors.from_pairs, errors.from_eta_term) <= promise),
         ],
-        [Status.BAD_INPUT, Status.MAX_STEPS, Status.DIVERGED, Status.INACCURATE],
+        [Status.BAD_INPUT, Status.MAX_STEPS, Status.DIVERGED, Status.DIVERGED, Status.INACCURATE],
         Status.SUCCESS,
     )
     usable = status != Status.BAD_INPUT
@@ -130,7 +132,6 @@ def integrate(
     def where_reached(values: Array) -> Array:
         return jnp.where(usable & reached, values.T, jnp.nan).T
 
-    final = system.unpack(final_t, final_y)
     results = {
         "alpha": asked,
         "Q": where_reached(states.Q),

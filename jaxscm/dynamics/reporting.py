@@ -5,8 +5,9 @@ import equinox as eqx
 from jaxscm._errors import AccuracyWarning, SolveError, warn
 from jaxscm._inputs import concrete
 from jaxscm.averages import accuracy
-from jaxscm.dynamics.curve import Curve, Status
+from jaxscm.dynamics.curve import RUNAWAY, Curve, Status
 from jaxscm.dynamics.integration import Outcome
+from jaxscm.dynamics.state import is_unreal
 from jaxscm.schedules.custom import Schedule
 
 _TRACED_MESSAGES = {
@@ -35,7 +36,9 @@ def report(curve: Curve, outcome: Outcome, promised: float, throw: bool) -> Curv
         cause += " If eta has jumps, declare them with Schedule(fn, jumps=[...])."
     rough = curve.settings.order is None and error > promised
     if throw and status != Status.INACCURATE:
-        raise SolveError(_why_stopped(curve) + (f" {cause}" if rough else ""), curve)
+        # Averages are always rough at the norms of a runaway, which says nothing of its cause.
+        relevant = rough and float(outcome.largest_variance) < RUNAWAY
+        raise SolveError(_why_stopped(curve) + (f" {cause}" if relevant else ""), curve)
     if rough or status == Status.INACCURATE:
         warn(
             f"This curve may be off by more than {promised:.0e}: its truncation_error is "
@@ -49,6 +52,11 @@ def _why_stopped(curve: Curve) -> str:
     where = f"α = {concrete(curve.final.alpha):.6g}"
     if int(curve.status) == Status.MAX_STEPS:
         what = f"The run used up its {curve.settings.max_steps:,} steps at {where}; raise max_steps"
+    elif is_unreal(curve.final.Q) and curve.final.Q.max() < RUNAWAY:
+        what = (
+            f"By {where}, numerical error has grown into overlaps that no real vectors have; let "
+            "the start tell its units apart, lower rtol"
+        )
     else:
         Q = concrete(curve.final.Q)
         assert Q is not None

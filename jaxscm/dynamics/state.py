@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxscm._inputs import (
     Verdict,
@@ -79,3 +79,9 @@ def covariance(Q: Any, R: Any, T: Any, xp: Any = jnp) -> Float[Array, "L L"]:
 
 def symmetric(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return (matrix + matrix.T) / 2
+
+
+def is_unreal(Q: Float[Array, "K K"]) -> Bool[Array, ""]:
+    """Whether some |Q_ik| is past √(Q_ii Q_kk) by more than any tolerance explains."""
+    norms = jnp.diagonal(Q)
+    return jnp.any(jnp.square(Q) > jnp.outer(norms, norms) + 0.02 * (norms.max() ** 2 + 1e-3))

@@ -43,7 +43,9 @@ class Ensemble:
             runs,
             pool,
         )
-        size = math.ceil(runs / workers())
+        # Each run in a group holds a block of examples, so a group must not be too large.
+        largest = 32 if jax.default_backend() == "cpu" else 1024
+        size = math.ceil(runs / (workers() * math.ceil(runs / (workers() * largest))))
         # Equal groups share one compilation; the spare runs are dropped.
         self._groups = np.arange(size * math.ceil(runs / size)).reshape(-1, size)
         self._weights = [

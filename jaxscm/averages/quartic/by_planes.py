@@ -18,7 +18,12 @@ from jaxscm.averages.pair import standard_deviation
 from jaxscm.averages.quartic import contraction, plane_coefficients, two_slopes
 from jaxscm.averages.quartic.plane_coefficients import Part
 from jaxscm.averages.quartic.planes import Matrix, coupling, plane
-from jaxscm.averages.quartic.term import Network, quadruples, symmetric_from_upper
+from jaxscm.averages.quartic.term import (
+    Network,
+    alike_for_equal_units,
+    quadruples,
+    symmetric_from_upper,
+)
 
 Couplings = Float[Array, "I J 2 2"]
 
@@ -81,7 +86,9 @@ class ByPlanes(abc.ABC):
         for same in (True, False)[:K]:
             rows = np.flatnonzero((students[:, 0] == students[:, 1]) == same)
             covariance = covariance.at[rows].set(summed_rows(rows, same))
-        return slopes * square + symmetric_from_upper(covariance, K)
+        return alike_for_equal_units(
+            slopes * square + symmetric_from_upper(covariance, K), C[:K, :K]
+        )
 
     def single(self, g: Sequence[AbstractActivation], C: Array, means: Scalar) -> Scalar:
         F = self._planes(g[0], g[1], _SLOPES, C, np.array([[0, 1]]))

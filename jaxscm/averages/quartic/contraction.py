@@ -49,7 +49,10 @@ def covariances_on_a_line(
     p, q = np.indices((order, order))
     kept = (p + q > 0) & (p + q < order)
     spread = F[:, (p + q) * kept, 0] * (kept * np.sqrt(comb(p + q, p)))
-    first, second = (_powers(A[:, :, 0, axis, None], np.arange(order)) for axis in (0, 1))
+    # Only a trial step or rounding puts a correlation past 1, where its powers would explode.
+    fixed = jax.lax.stop_gradient(row := A[:, :, 0])
+    row += fixed / jnp.maximum(jnp.linalg.norm(fixed, axis=-1, keepdims=True), 1) - fixed
+    first, second = (_powers(row[..., axis, None], np.arange(order)) for axis in (0, 1))
     inner = jnp.einsum("ijpq,ijq->ijp", spread[:, None] * G, second, precision=FULL)
     return jnp.sum(inner * first, axis=-1)
 

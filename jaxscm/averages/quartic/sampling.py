@@ -12,7 +12,7 @@ from scipy.special import ndtri
 from jaxscm._batching import bounded_vmap
 from jaxscm._precision import FULL, by_precision
 from jaxscm.activations.base import AbstractActivation
-from jaxscm.averages.quartic.term import Network
+from jaxscm.averages.quartic.term import Network, alike_for_equal_units
 
 # Besides fitting the cache, small products keep XLA's scratch memory from fragmenting the heap.
 _BLOCK = 1024
@@ -51,7 +51,7 @@ class SampledTerm:
         per_block = bounded_vmap(sums, _TEMPORARIES * blocks[0].size)(blocks)
         plain, weighted, total = (part.sum(axis=0) for part in per_block)
         change = weighted / total - plain / self.points
-        return square * (slopes + (change + change.T) / 2)
+        return alike_for_equal_units(square * (slopes + (change + change.T) / 2), C[:K, :K])
 
     def size(self, K: int, L: int) -> int:
         return _TEMPORARIES * L * self.points

@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 
@@ -40,3 +43,15 @@ def symmetric_from_upper(entries: Float[Array, " upper"], size: int) -> Float[Ar
     place = np.empty((size, size), int)
     place[rows, columns] = place[columns, rows] = np.arange(len(rows))
     return entries[place]
+
+
+def alike_for_equal_units(D: Float[Array, "K K"], Q: Float[Array, "K K"]) -> Float[Array, "K K"]:
+    """D with the very same entries for equal units, and with its own derivative.
+
+    Equal units may be unstable in both directions. Rounding alone would then part them, half of
+    the time towards Q_ik > Q_ii, which no real vectors have.
+    """
+    norms = jnp.diagonal(Q)
+    equal = jnp.abs(norms[:, None] + norms - 2 * Q) <= 4 * epsilon() * jnp.abs(norms)
+    first, fixed = jnp.argmax(equal, axis=1), jax.lax.stop_gradient(D)
+    return fixed[first[:, None], first] + (D - fixed)
