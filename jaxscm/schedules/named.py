@@ -1,4 +1,4 @@
-"""The built-in schedules. A class added here is known by its name in files."""
+"""The built-in schedules. A class added here and to `BY_NAME` is known in files."""
 
 import dataclasses
 from typing import Any
