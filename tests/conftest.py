@@ -4,9 +4,13 @@ import jaxlib
 import matplotlib
 import pytest
 
-# The tests' time is nearly all compilation, which XLA's older code generator halves.
+# The tests' time is nearly all compilation, which these flags halve. Later versions compile faster.
 if jaxlib.__version__.startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
+        "--xla_llvm_disable_expensive_passes=true",
+    )
 
 from cases import ALPHA, DATA, START, scenario
 

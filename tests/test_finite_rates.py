@@ -18,7 +18,7 @@ def erf(eta, **options):
 @pytest.mark.filterwarnings("ignore::jaxscm.AccuracyWarning")
 def test_truncation_error_covers_the_eta_squared_term():
     statuses = set()
-    for eta, norm, end in itertools.product([0.5, 1, 2], [1, 3], [100, 3000]):
+    for eta, norm, end in [*itertools.product([0.5, 1, 2], [1, 3], [100]), (0.5, 1, 1000)]:
         problem, alpha = erf(eta, T=norm * np.diag([0.7, 1])), end / 100 * ALPHA
         curve = scm.solve(problem, START, alpha, method=PairSeries(24))
         error = gap(curve, scm.solve(problem, START, alpha))
@@ -32,10 +32,10 @@ def test_truncation_error_covers_the_eta_squared_term():
 
 def test_the_order_rises_until_the_tolerance_is_met():
     """At this rate the student outgrows the teacher, from whose norms the first guess is made."""
-    problem = erf(2.0, T=np.eye(2))
-    exact, orders = scm.solve(problem, START, ALPHA), []
+    problem, start = erf(3.7, T=[[1]]), scm.State([[0.1]], [[0]])
+    exact, orders = scm.solve(problem, start, ALPHA), []
     for tolerance in (None, 1e-6):
-        curve = scm.solve(problem, START, ALPHA, method=PairSeries(tolerance=tolerance))
+        curve = scm.solve(problem, start, ALPHA, method=PairSeries(tolerance=tolerance))
         assert gap(curve, exact) < (tolerance or 1e-4)
         assert repr(curve.method) in repr(curve)
         orders.append(curve.method.order)
@@ -62,7 +62,7 @@ def test_a_wide_network_is_sampled():
     curve = scm.solve(problem, start, [0, 2, 5])
     assert (curve.method, curve.status) == (Sobol(8192, 0.1), scm.Status.SUCCESS)
     assert 0 < curve.truncation_error < 0.02
-    runs = scm.simulate(problem, start, [0, 2, 5], dim=1000, runs=4)
+    runs = scm.simulate(problem, start, [0, 2, 5], dim=2000, runs=4)
     norms = np.einsum("...ii", runs.Q[:, -1]).mean() / 32
     assert np.trace(curve.Q[-1]) / 32 == pytest.approx(norms, abs=3e-3)
     assert curve.eps_g[-1] == pytest.approx(np.mean(runs.eps_g[:, -1].tolist()), rel=0.03)

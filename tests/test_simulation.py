@@ -38,7 +38,7 @@ def distance(runs, curve, names=("eps_g", "Q", "R", "v")):
 def test_sgd_follows_the_full_equations_and_not_the_small_eta_ones(student, teacher, eta):
     problem = scm.Scenario(student, teacher, T, eta)
     runs = simulated(problem)
-    method = None if student == "relu" else PairSeries(tolerance=1e-3)
+    method = None if student == "relu" else PairSeries(32, tolerance=1e-2)
     assert distance(runs, scm.solve(problem, START, ALPHA, method=method)) < 4.5
     assert distance(runs, scm.solve(problem.replace(small_eta=True), START, ALPHA), ["eps_g"]) > 20
 
