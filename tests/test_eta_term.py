@@ -78,6 +78,14 @@ def test_derivatives_of_the_series_match_the_closed_form(mode):
         np.testing.assert_allclose(summed(rows), exact(rows), atol=3e-5)
 
 
+def test_a_third_reverse_derivative_is_refused_and_not_wrong():
+    def i4(c):
+        return scm.i4(*["erf"] * 4, jnp.eye(4) + c, method=series(4), resolution=16)
+
+    with pytest.raises(NotImplementedError, match=r"needs jax\.jacfwd"):
+        jax.eval_shape(jax.grad(jax.grad(jax.grad(i4))), 0.1)
+
+
 @pytest.mark.parametrize(
     "names", [("tanh", "swish", "softplus", "gelu"), ("sin", "square", "sigmoid", "mish")]
 )

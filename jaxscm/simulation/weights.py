@@ -38,7 +38,7 @@ def draw(
     start: State, T: Float[Array, "M M"], dim: int, drifts: bool, seeds: list[list[int]]
 ) -> Weights:
     """For each seed, vectors with exactly these overlaps in a uniformly random orientation."""
-    C = covariance(*(np.asarray(x, float) for x in (start.Q, start.R, T)), np)
+    C = np.asarray(covariance(start.Q, start.R, T, np), float)
     coordinates = factor((C + C.T) / 2)
 
     def one(seed: list[int]) -> Weights:
