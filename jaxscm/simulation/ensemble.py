@@ -28,6 +28,8 @@ def workers() -> int:
 
 
 class Ensemble:
+    """The weights of all runs, which have each seen the same number of `examples`."""
+
     def __init__(
         self,
         plan: sgd.Plan,
@@ -37,12 +39,8 @@ class Ensemble:
         runs: int,
         pool: Executor,
     ) -> None:
-        self._shared, self._alpha0, self._runs, self._pool = (
-            (plan, scenario, key),
-            start.alpha,
-            runs,
-            pool,
-        )
+        self._plan, self._scenario, self._key = plan, scenario, key
+        self._alpha0, self._runs, self._pool = start.alpha, runs, pool
         # Each run in a group holds a block of examples, so a group must not be too large.
         largest = 32 if jax.default_backend() == "cpu" else 1024
         size = math.ceil(runs / (workers() * math.ceil(runs / (workers() * largest))))
@@ -56,7 +54,8 @@ class Ensemble:
 
     def train_to(self, examples: int) -> None:
         span = self._alpha0, self.examples, examples
-        self._weights = self._map(lambda runs, weights: _train(*self._shared, runs, weights, *span))
+        train = functools.partial(_train, self._plan, self._scenario, self._key, span)
+        self._weights = self._map(train)
         self.examples = examples
 
     def overlaps(self) -> list[np.ndarray]:
@@ -67,12 +66,14 @@ class Ensemble:
 
     def test(self) -> np.ndarray:
         def run(runs: np.ndarray, weights: Weights) -> Array:
-            if self._shared[0].inputs == "gaussian":
+            if self._plan.inputs == "gaussian":
                 # Gaussian inputs look the same in every basis, so only the weights' span is drawn.
                 vectors: Any = factor(np.nan_to_num(_overlaps(weights), posinf=0, neginf=0))
             else:
                 vectors = jnp.concatenate([weights.student, weights.teacher], axis=1)
-            return _test(*self._shared, runs, vectors, weights.v, self.examples)
+            return _test(
+                self._plan, self._scenario, self._key, runs, vectors, weights.v, self.examples
+            )
 
         return self._join(self._map(run))
 
@@ -93,9 +94,9 @@ def _keys(key: UInt32[Array, " 2"], runs: Array, purpose: int, at: Any = 0) -> A
     return jax.vmap(functools.partial(jax.random.fold_in, shared))(runs)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="weights")
 def _train(
-    plan: sgd.Plan, scenario: Scenario, key: Array, runs: Array, weights: Weights, *span: Array
+    plan: sgd.Plan, scenario: Scenario, key: Array, span: Any, runs: Array, weights: Weights
 ) -> Weights:
     alpha0, first, last = span
     one = functools.partial(sgd.train, plan, scenario, alpha0, first, last)
