@@ -4,7 +4,7 @@ import jaxlib
 import matplotlib
 import pytest
 
-# The tests' time is nearly all compilation, which these flags halve. Later versions compile faster.
+# The tests' time is nearly all compilation, which these flags halve on this version alone.
 if jaxlib.__version__.startswith("0.10."):
     os.environ.setdefault(
         "XLA_FLAGS",
