@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -83,10 +84,14 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def as_seed(name: str, value: Any) -> int:
+    return as_count(name, value, 2**31 - 1, least=0)
+
+
 def as_key(key: Any) -> PRNGKeyArray:
     """One JAX key of either style, or an integer seed."""
     if not isinstance(key, jax.Array | np.ndarray):
-        return jax.random.key(as_count("key", key, 2**31 - 1, least=0))
+        return jax.random.key(as_seed("key", key))
     if key.shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         return jnp.asarray(key)
     if key.shape == (2,) and key.dtype == np.uint32:
@@ -154,6 +159,11 @@ def require_square(name: str, matrix: Array, most: int) -> None:
         raise ValueError(f"{name} must be square with a row per unit, got shape {matrix.shape}.")
     if rows > most:
         raise ValueError(f"{name} has {rows} units; the limit is {most}.")
+
+
+def spelling(name: str) -> str:
+    """A name without its letter case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]", "", name.lower())
 
 
 def unknown(kind: str, word: Any, known: Iterable[str]) -> ValueError:

@@ -1,8 +1,10 @@
 """The floating-point type in use. Importing this turns float64 on unless the user has chosen."""
 
+import functools
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 if "JAX_ENABLE_X64" not in os.environ:
@@ -10,6 +12,7 @@ if "JAX_ENABLE_X64" not in os.environ:
 
 # A GPU's default for float32 products is TF32, which erases the seed of specialisation.
 FULL = jax.lax.Precision.HIGHEST
+full_dot = functools.partial(jnp.dot, precision=FULL)
 
 
 def dtype() -> np.dtype:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jaxscm._inputs import unknown
+from jaxscm._inputs import spelling, unknown
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.custom import Activation
 from jaxscm.activations.inspection import require_continuous
@@ -33,14 +33,10 @@ def as_student(g: ActivationLike, role: str = "student") -> AbstractActivation:
     return activation
 
 
-def _spelling(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.lower())
-
-
 def _parse(text: str) -> NamedActivation:
     name, colon, listed = text.partition(":")
-    kinds = {_spelling(known): kind for known, kind in BY_NAME.items()} | {"hermite": HermiteSeries}
-    if (kind := kinds.get(_spelling(name))) is None:
+    kinds = {spelling(known): kind for known, kind in BY_NAME.items()} | {"hermite": HermiteSeries}
+    if (kind := kinds.get(spelling(name))) is None:
         raise unknown("activation", name.strip(), BY_NAME)
     fields = [field.name for field in dataclasses.fields(kind)]
     if not colon and kind is not HermiteSeries:

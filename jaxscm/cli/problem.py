@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxscm._inputs import as_count, as_floats, unknown
+from jaxscm._inputs import as_count, as_floats, as_seed, unknown
 from jaxscm.cli.config import SECTIONS, Config
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.starts import graded_teacher, isotropic_teacher, random_start, saad_solla_start
@@ -87,7 +87,7 @@ def _rate(text: str) -> Any:
 def _start(config: Config, scenario: Scenario) -> State:
     M = len(scenario.T)
     # A random start follows the simulation, unless it has settings of its own.
-    seed = as_count("seed", config.get("seed", config.get("simulate.seed", 0)), 2**31 - 1, least=0)
+    seed = as_seed("seed", config.get("seed", config.get("simulate.seed", 0)))
     K = config.get("K", M)
     dim: Any = config.get("dim", config.get("simulate.dim", 10_000))
     if "Q" in config and "R" in config:

@@ -7,7 +7,7 @@ import numpy as np
 from typer import Exit, Option
 
 import jaxscm
-from jaxscm._inputs import as_count
+from jaxscm._inputs import as_seed
 from jaxscm.cli import flags, output, problem
 from jaxscm.dynamics.runs import Result
 
@@ -38,7 +38,7 @@ def simulate(
     run = problem.build(config)
     flags.check_outputs(file, out, plot)
     options = {key: config[f"simulate.{key}"] for key in _OWN if f"simulate.{key}" in config}
-    key = as_count("seed", options.pop("seed", config.get("seed", 0)), 2**31 - 1, least=0)
+    key = as_seed("seed", options.pop("seed", config.get("seed", 0)))
     began = time.perf_counter()
     runs = jaxscm.simulate(*run[:3], **options, key=key, throw=throw, progress=progress)
     output.print_lines(_summary(runs, time.perf_counter() - began))

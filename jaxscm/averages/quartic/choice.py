@@ -1,11 +1,10 @@
 """The methods for the η² term as users name them, and the one place that picks among them."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from jaxscm._inputs import as_array, as_count, concrete, unknown
+from jaxscm._inputs import as_array, as_count, concrete, spelling, unknown
 from jaxscm._precision import by_precision
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import may_have_corner
@@ -94,8 +93,8 @@ def as_method(method: Any) -> Method | None:
     if not isinstance(method, str):
         raise ValueError(f"method must be an object from jaxscm.methods or None, got {method!r}.")
     name, _, listed = method.lower().partition(":")
-    kinds = {known.replace("-", ""): kind for known, kind in BY_NAME.items()}
-    if (kind := kinds.get(re.sub(r"[\s_-]", "", name))) is None:
+    kinds = {spelling(known): kind for known, kind in BY_NAME.items()}
+    if (kind := kinds.get(spelling(name))) is None:
         raise unknown("method", name.strip(), BY_NAME)
     fields = [field.name for field in dataclasses.fields(kind)]
     settings: dict[str, Any] = {}

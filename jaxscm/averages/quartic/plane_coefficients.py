@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxscm._precision import FULL
+from jaxscm._precision import full_dot
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.grids import even_rule, reach, split_plane, split_rule
@@ -17,8 +17,6 @@ from jaxscm.averages.quartic.planes import Matrix, Plane, plane, product
 
 Coefficients = Float[Array, "order order"]
 Part = Literal[0, 1]  # Of `_value_and_slope`.
-
-_dot = functools.partial(jnp.dot, precision=FULL)
 
 
 def expand_product(
@@ -43,7 +41,7 @@ def _smooth(
     z, basis = _even_basis(order)
     u, v = fields.c * z[:, None], fields.s * z
     samples = _sample(f, part, fields.std[0] * (u + v)) * _sample(g, part, fields.std[1] * (u - v))
-    return fields.axes, _dot(_dot(samples, basis.T).T, basis.T).T
+    return fields.axes, full_dot(full_dot(samples, basis.T).T, basis.T).T
 
 
 def _first_kinked(
@@ -56,7 +54,7 @@ def _first_kinked(
     inner = _sample(g, part, y * ((c * c - s * s) * u[:, None] + 2 * c * s * v))
     u_basis = weighted_basis(u, weights * _sample(f, part, x * u), order)
     axes = product(jnp.array([[c, s], [s, -c]]), fields.axes)
-    return axes, _dot(u_basis, _dot(inner, v_basis.T))
+    return axes, full_dot(u_basis, full_dot(inner, v_basis.T))
 
 
 def _both_kinked(
@@ -72,7 +70,7 @@ def _both_kinked(
     samples = _sample(f, part, x * (c * u + shift)) * _sample(g, part, y * (c * u - shift))
     along = project_by_recurrence(u, u_weights, order, samples)
     across = _blind_to_constants(weighted_basis(v, v_weights, order))
-    return jnp.where(opposed, fields.axes[::-1], fields.axes), _dot(across, along).T
+    return jnp.where(opposed, fields.axes[::-1], fields.axes), full_dot(across, along).T
 
 
 def nodes(f: AbstractActivation, g: AbstractActivation, order: int) -> int:

@@ -10,15 +10,13 @@ from jaxtyping import Array, Float
 from scipy.special import ndtri
 
 from jaxscm._batching import bounded_vmap
-from jaxscm._precision import FULL, by_precision
+from jaxscm._precision import by_precision, full_dot
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.quartic.term import Network, alike_for_equal_units
 
 # Besides fitting the cache, small products keep XLA's scratch memory from fragmenting the heap.
 _BLOCK = 1024
 _TEMPORARIES = 32
-
-_dot = functools.partial(jnp.dot, precision=FULL)
 
 
 @dataclass(frozen=True)
@@ -41,11 +39,11 @@ class SampledTerm:
         widths = 4 / self.points**0.5 * jnp.linalg.norm(root, axis=1, keepdims=True)
 
         def sums(normal: Float[Array, "L block"]) -> tuple[Array, Array, Array]:
-            fields = _dot(root, normal)
+            fields = full_dot(root, normal)
             values, slope = _rounded(student, fields[:K], widths[:K])
             labels, _ = _rounded(teacher, fields[K:], widths[K:])
-            errors = (_dot(weights[:K], values) + _dot(weights[K:], labels)) ** 2 + 1e-30
-            return _dot(slope, slope.T), _dot(slope * errors, slope.T), errors.sum()
+            errors = (full_dot(weights[:K], values) + full_dot(weights[K:], labels)) ** 2 + 1e-30
+            return full_dot(slope, slope.T), full_dot(slope * errors, slope.T), errors.sum()
 
         blocks = _normal_points(len(C), self.points)
         per_block = bounded_vmap(sums, _TEMPORARIES * blocks[0].size)(blocks)
