@@ -1,13 +1,16 @@
 """Differentiable learning curves of two-layer networks under on-line SGD, for any activation.
 
-Public are the names below and those that `activations`, `methods`, `plot` and `schedules` export.
+Public are the names below and those that the modules among them export.
 """
 
-from jaxscm import activations, methods, plot, schedules
-from jaxscm._errors import AccuracyWarning, SeedWarning, SolveError
+from jaxscm import activations, methods, objectives, plot, schedules, trainable
+from jaxscm._errors import AccuracyWarning, OptimizationWarning, SeedWarning, SolveError
 from jaxscm._version import __version__
 from jaxscm.activations import Activation
 from jaxscm.averages.functions import hermite_coefficients, i2, i3, i4
+from jaxscm.design.functional import FunctionalDerivative, functional_derivative
+from jaxscm.design.optimize import Optimization, optimize
+from jaxscm.design.sensitivity import Sensitivity, sensitivity
 from jaxscm.dynamics.curve import Curve, Status
 from jaxscm.dynamics.pointwise import generalization_error, rates
 from jaxscm.dynamics.runs import Simulation
@@ -30,15 +33,20 @@ __all__ = [
     "AccuracyWarning",
     "Activation",
     "Curve",
+    "FunctionalDerivative",
+    "Optimization",
+    "OptimizationWarning",
     "Scenario",
     "Schedule",
     "SeedWarning",
+    "Sensitivity",
     "Simulation",
     "SolveError",
     "State",
     "Status",
     "__version__",
     "activations",
+    "functional_derivative",
     "generalization_error",
     "graded_teacher",
     "hermite_coefficients",
@@ -48,6 +56,8 @@ __all__ = [
     "isotropic_teacher",
     "load",
     "methods",
+    "objectives",
+    "optimize",
     "overlaps",
     "plot",
     "random_start",
@@ -55,7 +65,9 @@ __all__ = [
     "saad_solla_start",
     "save",
     "schedules",
+    "sensitivity",
     "simulate",
     "solve",
     "to_dataset",
+    "trainable",
 ]

@@ -22,6 +22,10 @@ class SeedWarning(UserWarning):
     """The start is so nearly symmetric that rounding decides the length of a plateau."""
 
 
+class OptimizationWarning(UserWarning):
+    """An optimisation ended early, or was held back by the accuracy of the averages."""
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Warn from the user's line, since Python shows a warning only once per line."""
     package = os.path.dirname(__file__) + os.sep

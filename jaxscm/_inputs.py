@@ -3,6 +3,7 @@
 import difflib
 import numbers
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,6 +25,11 @@ def concrete(value: Any) -> np.ndarray | None:
     if isinstance(value, jax.core.Tracer):
         value = value.to_concrete_value()
     return None if value is None else np.asarray(value)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is under `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def as_array(name: str, value: Any, ndim: int) -> Float[Array, "..."]:
@@ -53,9 +59,7 @@ def _real_array(value: Any) -> Any:
     try:
         if isinstance(value, jax.Array):
             array: Any = value
-        elif isinstance(value, list | tuple) and any(
-            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
-        ):
+        elif isinstance(value, list | tuple) and is_traced(value):
             array = jnp.asarray(value)
         else:
             array = np.array(value)
@@ -82,6 +86,13 @@ def as_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, got {value!r}.")
     return bool(value)
+
+
+def as_progress(value: Any) -> bool:
+    """None means: on a terminal and in a notebook."""
+    if value is not None:
+        return as_flag("progress", value)
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def as_seed(name: str, value: Any) -> int:
@@ -181,3 +192,11 @@ def show(array: Any) -> str:
         return f"<array {getattr(array, 'shape', array)}>"
     text = np.array2string(value, separator=", ", formatter={"float": "{:.6g}".format})
     return " ".join(text.split())
+
+
+def as_positive(name: str, value: Any) -> float:
+    """A plain number that shapes the compiled program."""
+    known = value if type(value) is float else concrete(as_array(name, value, 0))
+    if known is None or not 0 < known < np.inf:
+        raise ValueError(f"{name} must be a plain number above 0, got {value}.")
+    return float(known)

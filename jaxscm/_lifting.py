@@ -4,6 +4,7 @@ The numbers become array leaves, so they get gradients and can change without re
 program is compared by what it computes, so a stale compilation is never reused.
 """
 
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +17,14 @@ from jax.extend import core
 from jaxtyping import Array, Float
 
 from jaxscm._precision import dtype
+from jaxscm._switches import Switches, find_switches
 
 
 class Program:
     """A scalar function of (numbers, x), equal to any other that computes the same way."""
 
     def __init__(self, jaxpr: Any, numbers: Sequence[Array]) -> None:
+        self._jaxpr = jaxpr
         self._run = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))
         # The slope is traced too, since the value's jaxpr hides a custom derivative rule.
         with_slope = jax.make_jaxpr(jax.value_and_grad(self.__call__, argnums=1))(numbers, _point())
@@ -30,11 +33,19 @@ class Program:
     def __call__(self, numbers: Sequence[Array], x: Float[Array, ""]) -> Float[Array, ""]:
         return self._run(*numbers, x)[0]
 
+    def switches(self, numbers: Sequence[Array]) -> Switches:
+        return _switches(self, numbers)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self.digest == other.digest
 
     def __hash__(self) -> int:
         return hash(self.digest)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _switches(program: Program, numbers: Sequence[Array]) -> Switches:
+    return find_switches(program._jaxpr, numbers)
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -1,16 +1,32 @@
-"""Shortcuts around Equinox's constructors, which take longer than a small solve can spare."""
+"""Describing Equinox modules, and skipping constructors that a small solve has no time for."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
+import numpy as np
 
-from jaxscm._inputs import Verdict
+from jaxscm._inputs import Verdict, show
 
 Module = TypeVar("Module", bound=eqx.Module)
 
 _passed: weakref.WeakValueDictionary[int, eqx.Module] = weakref.WeakValueDictionary()
+
+
+def parameters(module: eqx.Module) -> dict[str, Any]:
+    return {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
+
+
+def as_call(module: eqx.Module) -> str:
+    """Such as "swish(beta=1.3)", or the bare name if there are no parameters."""
+    listed = ", ".join(f"{key}={show(value)}" for key, value in parameters(module).items())
+    return f"{type(module).__name__}({listed})" if listed else type(module).__name__
+
+
+def as_plain_numbers(module: eqx.Module) -> dict[str, Any]:
+    return {key: np.asarray(value).tolist() for key, value in parameters(module).items()}
 
 
 def assemble(kind: type[Module], **fields: Any) -> Module:

@@ -1,6 +1,7 @@
 """Activation functions. Each built-in one is also known by its name, such as `"relu"`."""
 
 from jaxscm.activations.custom import Activation
+from jaxscm.activations.families import Mixture, Spline
 from jaxscm.activations.named import (
     HermiteSeries,
     elu,
@@ -24,6 +25,8 @@ from jaxscm.activations.named import (
 __all__ = [
     "Activation",
     "HermiteSeries",
+    "Mixture",
+    "Spline",
     "elu",
     "erf",
     "gelu",

@@ -21,7 +21,10 @@ class AbstractActivation(eqx.Module):
     def _apply(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]: ...
 
     def __call__(self, x: ArrayLike) -> Float[Array, "..."]:
-        return self._apply(jnp.asarray(x, dtype()))
+        values = self._apply(jnp.asarray(x, dtype()))
+        # A network in a lower precision stays in it.
+        kind = jnp.result_type(x) if isinstance(x, jax.Array | np.ndarray) else dtype()
+        return values.astype(kind) if jnp.issubdtype(kind, jnp.floating) else values
 
     @property
     def name(self) -> str:
@@ -30,6 +33,11 @@ class AbstractActivation(eqx.Module):
     @property
     def kinks(self) -> Float[Array | np.ndarray, " kinks"]:
         return np.zeros(0)
+
+    @property
+    def _grid(self) -> int:
+        """The least resolution of any grid that samples it."""
+        return 0
 
     def _value_and_slope(
         self, x: Float[Array, "*shape"]
@@ -41,8 +49,10 @@ class AbstractActivation(eqx.Module):
         left, right = self._apply(self._beside_kinks())
         return jnp.where(jnp.abs(right - left) > epsilon() ** 0.5, right - left, 0)
 
-    def _slopes_beside_kinks(self) -> Float[Array, "2 kinks"]:
-        return self._value_and_slope(self._beside_kinks())[1]
+    def _turns(self) -> Float[Array, " kinks"]:
+        """How far g′ steps up at each kink."""
+        left, right = self._value_and_slope(self._beside_kinks())[1]
+        return right - left
 
     def _beside_kinks(self) -> Float[Array, "2 kinks"]:
         kinks = jnp.asarray(self.kinks, dtype())

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxscm._inputs import as_array, show
+from jaxscm._inputs import as_array, is_traced, show
 from jaxscm._lifting import Program, lift, name_of
+from jaxscm._switches import following
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import check_function
 
@@ -46,6 +47,10 @@ class Activation(AbstractActivation):
         if len(self._kinks) > MAX_KINKS:
             raise ValueError(f"{len(self._kinks)} kinks were declared; the limit is {MAX_KINKS}.")
         self._program, self._numbers = lift(fn, f"The activation {self._name!r}")
+        if len(self._kinks) and is_traced(self._numbers) and not is_traced(self._kinks):
+            # A kink given as a plain number may still move with what the function closes over.
+            jumps, corners, _ = self._program.switches(self._numbers)
+            self._kinks = following(self._kinks, jnp.concatenate([jumps, corners]))
 
     def __check_init__(self) -> None:
         check_function(self)

@@ -1,6 +1,5 @@
 """The built-in activations. A class added here is known by its name everywhere."""
 
-import dataclasses
 import math
 from typing import ClassVar
 
@@ -9,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxscm._inputs import as_array, show
+from jaxscm._inputs import as_array
+from jaxscm._modules import as_call
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
+
+MAX_COEFFICIENTS = 64
 
 Values = Float[Array, "*shape"]
 
@@ -29,12 +31,8 @@ class NamedActivation(AbstractActivation):
     def _jumps(self) -> Float[np.ndarray, " kinks"]:
         return np.array(self._steps) if self._steps else np.zeros(len(self._kinks))
 
-    def _parameters(self) -> dict[str, Array]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
     def __repr__(self) -> str:
-        listed = ", ".join(f"{key}={show(value)}" for key, value in self._parameters().items())
-        return f"{self.name}({listed})" if listed else self.name
+        return as_call(self)
 
 
 class TwoSlopes(NamedActivation):
@@ -181,8 +179,8 @@ class HermiteSeries(NamedActivation):
 
     def __init__(self, coefficients: ArrayLike | list[float]) -> None:
         self.coefficients = as_array("coefficients", coefficients, 1)
-        if not 1 <= len(self.coefficients) <= 64:
-            raise ValueError(f"Give 1 to 64 coefficients, got {len(self.coefficients)}.")
+        if not 1 <= (count := len(self.coefficients)) <= MAX_COEFFICIENTS:
+            raise ValueError(f"Give 1 to {MAX_COEFFICIENTS} coefficients, got {count}.")
 
     def _apply(self, x: Values) -> Values:
         def clenshaw(

@@ -7,7 +7,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._modules import as_plain_numbers
 from jaxscm.activations.base import AbstractActivation
+from jaxscm.activations.families import Mixture, Spline
 from jaxscm.activations.named import BY_NAME, NamedActivation
 
 _SAMPLED_AT = np.linspace(-8, 8, 161)
@@ -43,13 +45,17 @@ def to_record(g: AbstractActivation) -> dict[str, Any]:
     if isinstance(g, StoredActivation):
         return json.loads(g._record)
     if isinstance(g, NamedActivation):
-        parameters = {key: value.tolist() for key, value in g._parameters().items()}
-        return {"kind": "named", "name": g.name, "parameters": parameters}
+        return {"kind": "named", "name": g.name, "parameters": as_plain_numbers(g)}
+    if isinstance(g, Mixture):
+        parts = list(map(to_record, g.parts))
+        return {"kind": "mixture", "parts": parts, "weights": g.weights.tolist()}
     table = {"x": _SAMPLED_AT.tolist(), "g": g(_SAMPLED_AT).tolist()}
     return {"kind": "custom", "name": g.name, "kinks": g.kinks.tolist(), **table}
 
 
 def from_record(record: dict[str, Any]) -> AbstractActivation:
     if record["kind"] == "named":
-        return BY_NAME[record["name"]](**record["parameters"])
+        return (BY_NAME | {"Spline": Spline})[record["name"]](**record["parameters"])
+    if record["kind"] == "mixture":
+        return Mixture(list(map(from_record, record["parts"])), record["weights"])
     return StoredActivation(json.dumps(record))

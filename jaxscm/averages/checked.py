@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._differentiation import error_unless_zero
 from jaxscm._errors import AccuracyWarning, warn
 from jaxscm._inputs import Verdict, concrete
 from jaxscm._precision import by_precision
@@ -48,7 +48,7 @@ def checked_average(
                 "The average has lost accuracy: declare any kinks, or raise `resolution` or the "
                 "order of `method`."
             )
-            value = eqx.error_if(value, valid & ~(errors.max() <= promised), message)
+            value = error_unless_zero(valid & ~(errors.max() <= promised), ["", message], value)
     elif not seen.max() <= promised:
         at_fault = used.method if seen[1] > seen[0] else None
         cause = accuracy.likely_cause(activations, largest or np.nan, at_fault)
@@ -81,4 +81,4 @@ def _unless_invalid(value: Any, valid: Verdict) -> Any:
     if valid is True:
         return value
     message = "Bad input: NaN, a negative rate or variance, or overlaps that no real vectors have."
-    return eqx.error_if(value, ~jnp.asarray(valid), message)
+    return error_unless_zero(~jnp.asarray(valid), ["", message], value)

@@ -13,6 +13,7 @@ from jaxscm._inputs import (
     require_covariance,
     require_non_negative,
 )
+from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.conversion import ActivationLike, as_activation, as_student
@@ -20,7 +21,7 @@ from jaxscm.averages import accuracy
 from jaxscm.averages.checked import checked_average
 from jaxscm.averages.hermite import expand
 from jaxscm.averages.methods import Scheme
-from jaxscm.averages.pair import Moments, i3_of_pair
+from jaxscm.averages.pair import Moments, clip_rounding, i3_of_pair
 from jaxscm.averages.quartic.choice import Method, Sobol, as_method, choose
 from jaxscm.averages.refinement import Request
 
@@ -117,7 +118,8 @@ def _on_covariance(average: Callable[..., Scalar], request: Request, C: Array) -
 
 
 def _coefficients(scheme: Scheme, g: AbstractActivation, variance: Scalar) -> Array:
-    values = expand(g, variance[None], scheme.room + 1, scheme.resolution, by_parts=False).values[0]
+    std = jnp.sqrt(clip_rounding(variance[None], epsilon() ** 2, jnp.inf))
+    values = expand(g, std, scheme.room + 1, scheme.resolution, by_parts=False).values[0]
     return values * (np.arange(scheme.room + 1) <= scheme.order)
 
 

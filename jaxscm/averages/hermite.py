@@ -14,7 +14,6 @@ from jaxscm._precision import FULL, dtype
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.closed_coefficients import mean_and_slopes
 from jaxscm.averages.grids import even_rule, normal_density, reach, split_rule
-from jaxscm.averages.pair import standard_deviation
 
 # Up to this many rows, XLA's inlined matrix-vector products beat one call to its matrix library.
 _FEW_ROWS = 4
@@ -28,17 +27,16 @@ class Expansion(NamedTuple):
 
 def expand(
     g: AbstractActivation,
-    variance: Float[Array, " units"],
+    std: Float[Array, " units"],
     count: int,
     resolution: int,
     by_parts: bool = True,
 ) -> Expansion:
-    """The first `count` coefficients of g and of g′ at each variance.
+    """The first `count` coefficients of g and of g′ at each σ.
 
     With `by_parts`, a_n = σ d_{n−1}/√n. That halves the work and, unlike the way from a to d,
     does not divide by σ. Coefficients that have a closed form use it either way.
     """
-    std = standard_deviation(g, variance)
     if (exact := mean_and_slopes(g, std[:, None], count)) is not None:
         return _from_slopes(std, *exact)
     if len(g.kinks):

@@ -44,8 +44,9 @@ def standard_deviation(g: AbstractActivation, variance: Float[Array, "*n"]) -> F
     """√variance, kept above zero so that a unit with Q_ii = 0 is the limit of small ones."""
     if len(g.kinks):
         return jnp.sqrt(jnp.maximum(variance, epsilon() ** 2))
-    # Smooth averages depend on σ², not σ, so a larger floor is free and keeps their gradient.
-    return jnp.sqrt(jnp.where(variance >= 0, variance, 0) + epsilon() ** 1.25)
+    # Smooth averages depend on σ², not σ, so a floor at the rounding error is free. Their
+    # derivatives by σ² carry rounding divided by σ², which it bounds.
+    return jnp.sqrt(clip_rounding(variance, epsilon(), jnp.inf))
 
 
 def clip_rounding(x: Array, lowest: ArrayLike, highest: ArrayLike) -> Array:

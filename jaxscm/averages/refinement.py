@@ -1,7 +1,8 @@
 """Raising the resolution, and the order of the η² term, until a result is accurate."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from jaxscm.activations.base import AbstractActivation
@@ -20,6 +21,14 @@ class Shortfall(NamedTuple):
     pairs: float | None  # The error of I2 and I3, if it is too large.
     eta_term: float | None  # By what factor the error of the η² term is too large, if it is.
     variance: float | None  # The largest that it met.
+
+    @classmethod
+    def of(
+        cls, error: float, pairs: float, eta_term: float, promise: float, variance: float
+    ) -> "Shortfall":
+        """`pairs` and `eta_term` are what a curve may have lost through each."""
+        excess = None if eta_term <= promise else eta_term / promise
+        return cls(None if pairs <= promise else error, excess, variance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,17 +60,25 @@ def refine(
     asked: Request,
     variance: float | None,
     traced: bool = False,
+    lacked: Sequence[Shortfall] = (),
 ) -> tuple[Result, Request]:
-    """The first result that is good enough or cannot become so, and the settings that gave it."""
-    tried = _first(asked, variance, traced)
+    """The first result that is good enough or cannot become so, and the settings that gave it.
+
+    `lacked` tells of attempts that were compiled and run elsewhere.
+    """
+
+    def after(tried: Request, shortfall: Shortfall) -> Request:
+        resolution = _resolution_after(asked, tried, shortfall)
+        method = _method_after(asked, tried, shortfall)
+        return dataclasses.replace(tried, resolution=resolution, method=method)
+
+    tried = functools.reduce(after, lacked, _first(asked, variance, traced))
     while True:
         result, shortfall = attempt(tried.scheme())
-        if shortfall is None:
+        better = tried if shortfall is None else after(tried, shortfall)
+        if (better.resolution, better.method) == (tried.resolution, tried.method):
             return result, tried
-        better = _resolution_after(asked, tried, shortfall), _method_after(asked, tried, shortfall)
-        if better == (tried.resolution, tried.method):
-            return result, tried
-        tried = dataclasses.replace(tried, resolution=better[0], method=better[1])
+        tried = better
 
 
 def _first(asked: Request, variance: float | None, traced: bool) -> Request:

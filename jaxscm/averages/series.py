@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.hermite import Expansion, expand
-from jaxscm.averages.pair import Moments
+from jaxscm.averages.pair import Moments, standard_deviation
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Series:
     order: Any = field(default=None, compare=False)  # N, if less than `terms`. May be traced.
 
     def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Expansion:
-        return expand(g, variance, self.terms + 1, self.resolution, self.by_parts)
+        std = standard_deviation(g, variance)
+        return expand(g, std, self.terms + 1, self.resolution, self.by_parts)
 
     def moments(
         self, f: object, g: object, x: Expansion, y: Expansion, covariance: Scalar

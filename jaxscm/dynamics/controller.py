@@ -22,6 +22,7 @@ from jaxscm.dynamics.trail import Trail
 
 Rows = Float[Array, "K columns"]
 
+MOST_SLACK = 1e-3
 _STEPS_PER_ITERATION = 5
 
 
@@ -48,7 +49,9 @@ class Chatter(NamedTuple):
     @property
     def slack(self) -> Float[Array, ""]:
         """Zero for smooth rates. Otherwise it grows from 1e-12 to 1e-3."""
-        return jnp.where(self.worst > 100, 10 ** jnp.minimum((self.worst - 460) / 30, -3), 0)
+        return jnp.where(
+            self.worst > 100, jnp.minimum(10 ** ((self.worst - 460) / 30), MOST_SLACK), 0
+        )
 
 
 class ControllerState(NamedTuple):
@@ -83,6 +86,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     rtol: float
     atol: float
     norm: Callable[[Any], Array]
+    beginning: Float[Array, ""]
     largest: Float[Array, ""]  # Of any overlap.
     longest: Float[Array, ""] | None  # Of any step.
     jumps: Jumps | None
@@ -143,7 +147,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
             stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
         if self.reach is not None:
             stiffness = self._track(*jax.lax.stop_gradient((start, y, args, stiffness)))
-            step = jnp.minimum(step, self.reach / stiffness.radius)
+            step = jnp.minimum(step, self._cap(start, stiffness.radius, error_order))
             chatter = chatter.after(keep) if self.may_chatter else chatter
         # Divergence is usually exponential growth, which would "succeed" up to 1e308.
         lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * start + 1e-30)
@@ -153,6 +157,15 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         end = start + step if self.jumps is None else self.jumps.shorten(start, start + step)
         return keep, start, end, jumped, ControllerState(control, stiffness, chatter, trail), result
 
+    def _cap(self, t: Any, radius: Float[Array, ""], error_order: Any) -> Float[Array, ""]:
+        """A run may start at rest while its derivatives relax, unseen by the error control.
+
+        Steps that grow with the time elapsed follow each mode for as long as it matters.
+        """
+        elapsed = jax.lax.stop_gradient(t) - self.beginning
+        growth = 3 * self.rtol ** (1 / error_order)
+        return jnp.minimum(self.reach / radius, growth * (elapsed + 3 / radius))
+
     def _track(self, t: Any, y: Rows, args: Any, stiffness: _Stiffness) -> _Stiffness:
         def iterate(last: _Stiffness) -> _Stiffness:
             # The barrier stops XLA from moving the evaluation at y out of this loop.
@@ -160,8 +173,10 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
             _, image = jax.jvp(lambda y: self.field(t, y, args), (point,), (mode,))
             radius = jnp.sqrt(jnp.sum(image * image))
             usable = (radius > 0) & (radius < jnp.inf)
+            # The error in a growing mode piles up, so it needs accuracy and not just stability.
+            margin = jnp.where(jnp.sum(image * mode) > radius / 2, 4, 1)
             return _Stiffness(
-                jnp.where(usable, radius, 0),
+                jnp.where(usable, margin * radius, 0),
                 jnp.where(usable, image / radius, last.mode),
                 last.due_in + _STEPS_PER_ITERATION,
             )

@@ -1,16 +1,17 @@
 """The compiled core of `solve`: arrays in, arrays and a status out, and nothing raised."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import optimistix
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxscm._batching import bounded_vmap
+from jaxscm._differentiation import in_either_mode, nan_unless
 from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
 from jaxscm.activations.custom import Activation
@@ -22,11 +23,14 @@ from jaxscm.dynamics.curve import RUNAWAY, Status
 from jaxscm.dynamics.jumps import Jumps
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, is_unreal, unchecked_state
+from jaxscm.dynamics.stepper import guarded
 from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.custom import Schedule
 
 # A user's schedule may hold a feature that it does not declare, so no step may be too long.
 _LEAST_STEPS = 100
+# Reverse mode keeps this many steps, if they fit in so many numbers, and recomputes the others.
+_CHECKPOINTS, _CHECKPOINT_NUMBERS = 400, 2**25
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Plan:
     """The options that change the compiled program."""
 
     solver: diffrax.AbstractSolver
-    adjoint: diffrax.AbstractAdjoint
+    adjoint: diffrax.AbstractAdjoint | None  # None picks one by the number of parameters.
     rtol: float
     atol: float
     max_steps: int
@@ -44,6 +48,16 @@ class Plan:
 
 class Outcome(NamedTuple):
     results: dict[str, Any]  # The computed fields of a Curve.
+    errors: probing.Errors
+    largest_variance: Scalar
+
+
+class _Run(NamedTuple):
+    """What has no derivative."""
+
+    reached: Bool[Array, " time"]
+    status: Int[Array, ""]
+    steps: Int[Array, ""]
     errors: probing.Errors
     largest_variance: Scalar
 
@@ -91,22 +105,61 @@ def integrate(
     promise: float,
     valid: Bool[Array, ""] | None,
 ) -> Outcome:
+    def using(adjoint: diffrax.AbstractAdjoint) -> Any:
+        return lambda inputs: _trajectory(replace(plan, adjoint=adjoint), *inputs)
+
+    if plan.adjoint is None:
+        trajectory = in_either_mode(using(diffrax.ForwardMode()), using(_checkpointed(start)))
+    else:
+        trajectory = using(plan.adjoint)
+    (over_time, final), run = trajectory((scheme, scenario, start, alpha, until, valid))
+    inaccurate = ~(jnp.maximum(run.errors.from_pairs, run.errors.from_eta_term) <= promise)
+    status = jnp.where((run.status == Status.SUCCESS) & inaccurate, Status.INACCURATE, run.status)
+    usable = status != Status.BAD_INPUT
+    results = {
+        **{name: nan_unless(usable & run.reached, x.T).T for name, x in over_time.items()},
+        "alpha": alpha,
+        "final": jax.tree.map(lambda x: nan_unless(usable, x), final),
+        "status": status,
+        "truncation_error": run.errors.truncation,
+        "steps": run.steps,
+    }
+    return Outcome(results, run.errors, run.largest_variance)
+
+
+def _checkpointed(start: State) -> diffrax.AbstractAdjoint:
+    numbers = 20 * (start.Q.size + start.R.size)  # Most of them are the trail's.
+    return diffrax.RecursiveCheckpointAdjoint(
+        max(8, min(_CHECKPOINTS, _CHECKPOINT_NUMBERS // numbers))
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _trajectory(
+    plan: Plan,
+    scheme: Scheme,
+    scenario: Scenario,
+    start: State,
+    alpha: Float[Array, " time"],
+    until: Scalar | None,
+    valid: Bool[Array, ""] | None,
+) -> tuple[tuple[dict[str, Array], State], _Run]:
     start = start._symmetrized()
     averages = equations.averages_for(scenario, scheme)
     system = _System(scenario, averages, None if plan.trains_v else start.v)
-    t0, y0, asked = start.alpha, system.pack(start), alpha
+    t0, y0 = start.alpha, system.pack(start)
     if valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.
         t0, alpha = jnp.where(valid, t0, 0), jnp.where(valid, alpha, 0)
     t1 = alpha[-1] if until is None else jnp.where(system.eps_g(t0, y0) > until, alpha[-1], t0)
     if isinstance(scenario.eta, AbstractSchedule):
-        system = system._replace(jumps=Jumps.of(scenario.eta.jumps, t0, t1))
+        system = system._replace(jumps=Jumps.of(scenario.eta._stops, t0, t1))
 
     probed = probing.is_needed(scenario, scheme)
     solution = _run(plan, system, t0, t1, y0, jnp.minimum(alpha, t1), until, probed)
     (saved_t, final_t), (saved_y, final_y) = solution.ts, solution.ys
     final_t, final_y = final_t[0], final_y[0]
 
-    # Unreached times hold the final state until the very end, which keeps NaN out of gradients.
+    # Unreached times hold the final state for now, which keeps NaN out of the other gradients.
     reached = jnp.isfinite(saved_t) & (alpha <= t1)
     ys = jnp.where(reached[:, None, None], saved_y, final_y)
     states = jax.vmap(system.unpack)(alpha, ys)
@@ -122,28 +175,12 @@ def integrate(
             solution.result == diffrax.RESULTS.max_steps_reached,
             (solution.result != diffrax.RESULTS.successful) & ~_stopped_at_until(solution),
             scheme.order is None and is_unreal(final.Q),
-            ~(jnp.maximum(errors.from_pairs, errors.from_eta_term) <= promise),
         ],
-        [Status.BAD_INPUT, Status.MAX_STEPS, Status.DIVERGED, Status.DIVERGED, Status.INACCURATE],
+        [Status.BAD_INPUT, Status.MAX_STEPS, Status.DIVERGED, Status.DIVERGED],
         Status.SUCCESS,
     )
-    usable = status != Status.BAD_INPUT
-
-    def where_reached(values: Array) -> Array:
-        return jnp.where(usable & reached, values.T, jnp.nan).T
-
-    results = {
-        "alpha": asked,
-        "Q": where_reached(states.Q),
-        "R": where_reached(states.R),
-        "v": where_reached(states.v),
-        "eps_g": where_reached(eps_g),
-        "final": jax.tree.map(lambda x: jnp.where(usable, x, jnp.nan), final),
-        "status": status,
-        "truncation_error": errors.truncation,
-        "steps": solution.stats["num_steps"],
-    }
-    return Outcome(results, errors, largest)
+    over_time = {"Q": states.Q, "R": states.R, "v": states.v, "eps_g": eps_g}
+    return (over_time, final), _Run(reached, status, solution.stats["num_steps"], errors, largest)
 
 
 def _errors(
@@ -177,6 +214,7 @@ def _run(
     first_step = jnp.fmin(0.02 / jnp.abs(fastest), t1 - t0 if longest is None else longest)
     first_step = jnp.where(t1 > t0, first_step, 0)
     largest, longest, first_step = jax.lax.stop_gradient((RUNAWAY * scale, longest, first_step))
+    assert plan.adjoint is not None
     jumps = system.jumps if system.jumps is not None and len(system.jumps.stops) else None
     event = None
     if until is not None:
@@ -184,7 +222,7 @@ def _run(
         event = diffrax.Event(lambda t, y, args, **_: args.eps_g(t, y) / until - 1, newton)
     return diffrax.diffeqsolve(
         diffrax.ODETerm(_field),
-        plan.solver,
+        guarded(plan.solver, plan.rtol, plan.atol),
         t0,
         t1,
         first_step,
@@ -197,6 +235,7 @@ def _run(
             rtol=plan.rtol,
             atol=plan.atol,
             norm=optimistix.max_norm,  # Not the mean: in a wide network, few entries may move.
+            beginning=jax.lax.stop_gradient(t0),
             largest=largest,
             longest=longest,
             jumps=jumps,

@@ -2,6 +2,7 @@
 
 import equinox as eqx
 
+from jaxscm._differentiation import error_unless_zero
 from jaxscm._errors import AccuracyWarning, SolveError, warn
 from jaxscm._inputs import concrete
 from jaxscm.averages import accuracy
@@ -73,6 +74,5 @@ def _raise_at_run_time(curve: Curve) -> Curve:
         return curve.Q, curve.R, curve.v, curve.eps_g, curve.final, curve.status
 
     messages = [_TRACED_MESSAGES.get(status, "") for status in Status]
-    failed = curve.status != Status.SUCCESS
-    checked = eqx.branched_error_if(results(curve), failed, curve.status, messages)
+    checked = error_unless_zero(curve.status, messages, results(curve))
     return eqx.tree_at(results, curve, checked)

@@ -77,3 +77,8 @@ def require_single(result: Result) -> None:
         raise ValueError(
             "This is a batch of curves; pick one by jax.tree.map(lambda x: x[i], ...)."
         )
+
+
+def rounding_floor(result: Result) -> float:
+    """ε_g is a difference of (K + M)² terms, so below this it is rounding."""
+    return sum(result.R.shape[-2:]) ** 2 * float(np.finfo(result.eps_g.dtype).eps) / 2

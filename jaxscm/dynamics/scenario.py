@@ -1,6 +1,5 @@
 """The learning problem."""
 
-import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -19,7 +18,7 @@ from jaxscm._inputs import (
     show,
     unknown,
 )
-from jaxscm._modules import check_once
+from jaxscm._modules import check_once, parameters
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.conversion import ActivationLike, as_activation, as_student
@@ -92,13 +91,10 @@ class Scenario(eqx.Module):
 
     def replace(self, **changes: Any) -> "Scenario":
         """A copy with some arguments changed."""
-        fields = self._fields()
+        fields = parameters(self)
         for name in changes.keys() - fields.keys():
             raise unknown("Scenario argument", name, fields)
         return Scenario(**fields | changes)
-
-    def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def _eta_at(self, alpha: Scalar) -> Scalar:
         return self.eta._at(alpha) if isinstance(self.eta, AbstractSchedule) else self.eta
@@ -111,7 +107,7 @@ class Scenario(eqx.Module):
     def __repr__(self) -> str:
         shown = {
             name: show(value) if eqx.is_array(value) else repr(value)
-            for name, value in self._fields().items()
+            for name, value in parameters(self).items()
         }
         listed = (f"{k}={x}" for k, x in shown.items() if k == "eta" or x not in ("0", "None"))
         return f"Scenario({', '.join(listed)})"

@@ -10,6 +10,7 @@ from jaxscm._inputs import (
     as_array,
     as_count,
     as_flag,
+    as_positive,
     concrete,
     require,
 )
@@ -26,9 +27,9 @@ from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.seeds import warn_of_lost_seed
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import as_request, as_times, check_problem, check_schedule
+from jaxscm.dynamics.watch import watching
 
 _SOLVER = diffrax.Dopri8()
-_ADJOINT = diffrax.RecursiveCheckpointAdjoint()
 
 
 def solve(
@@ -66,8 +67,9 @@ def solve(
         until: stop where ε_g falls to this value. `final` is the state there.
         throw: if False, a failed run returns the part that it reached, and `status` says why.
         progress: show a progress bar.
-        solver, adjoint: diffrax objects; `Dopri8` and `RecursiveCheckpointAdjoint` by default.
-            Forward-mode derivatives need `adjoint=diffrax.ForwardMode()`.
+        solver: an adaptive diffrax solver; `Dopri8` by default.
+        adjoint: how diffrax differentiates. `jax.jacfwd` and `jax.jvp` need
+            `diffrax.ForwardMode()` for more than three numbers; all else works by default.
 
     Raises:
         ValueError: for bad input, before anything is compiled.
@@ -97,29 +99,32 @@ def solve(
         if concrete(outcome.results["status"]) != Status.INACCURATE:
             return outcome, None
         error, pairs, eta_term = map(float, outcome.errors)
-        excess = None if eta_term <= promise else eta_term / promise
         variance = float(outcome.largest_variance)
-        return outcome, Shortfall(None if pairs <= promise else error, excess, variance)
+        return outcome, Shortfall.of(error, pairs, eta_term, promise, variance)
 
     leaves = jax.tree.leaves((scenario, start, alpha))
     traced = any(isinstance(x, jax.core.Tracer) and concrete(x) is None for x in leaves)
-    outcome, used = refine(attempt, request, accuracy.largest_variance(start.Q, scenario.T), traced)
+    watch = watching.value if throw else None
+    variance = accuracy.largest_variance(start.Q, scenario.T)
+    outcome, used = refine(attempt, request, variance, traced, watch.lacked if watch else ())
     assert used.resolution is not None
-    names = type(solver).__name__, type(adjoint).__name__
+    names = type(solver).__name__, "automatic" if adjoint is None else type(adjoint).__name__
     settings = Settings(used.order, used.resolution, rtol, atol, max_steps, *names, used.method)
     curve = assemble(
         Curve, **outcome.results, scenario=scenario, start=start, until=until, settings=settings
     )
     warn_of_lost_seed(scenario, start, curve.final)
+    if watch:
+        watch.attach(outcome, settings, promise)
+        return curve
     return report(curve, outcome, promise, throw)
 
 
 def _as_tolerances(rtol: Any, atol: Any, sampled: bool) -> tuple[float, float]:
     def number(name: str, value: Any, least: float) -> float:
-        known = value if type(value) is float else concrete(as_array(name, value, 0))
-        if known is None or not least <= known < 1:
+        if not least <= (known := as_positive(name, value)) < 1:
             raise ValueError(f"{name} must be a plain number from {least:.0e} to 1, got {value}.")
-        return float(known)
+        return known
 
     if rtol is None:
         rtol = by_precision(float64=1e-6 if sampled else 1e-9, float32=1e-5)
@@ -136,4 +141,4 @@ def _as_diffrax(solver: Any, adjoint: Any) -> tuple[Any, Any]:
         raise ValueError(
             "adjoint must be diffrax.RecursiveCheckpointAdjoint, ForwardMode or DirectAdjoint."
         )
-    return solver or _SOLVER, adjoint or _ADJOINT
+    return solver or _SOLVER, adjoint

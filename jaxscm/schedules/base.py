@@ -31,6 +31,11 @@ class AbstractSchedule(eqx.Module):
     def jumps(self) -> Float[Array, " jumps"]: ...
 
     @property
+    def _stops(self) -> Float[Array, " stops"]:
+        """Where a step must end."""
+        return self.jumps
+
+    @property
     def name(self) -> str:
         return type(self).__name__
 

@@ -1,5 +1,6 @@
 """Schedules made from a user's function."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxscm._inputs import Verdict, as_array, concrete, show
+from jaxscm._errors import AccuracyWarning, warn
+from jaxscm._inputs import Verdict, as_array, concrete, is_traced, show
 from jaxscm._lifting import Program, lift, name_of
 from jaxscm._precision import epsilon
+from jaxscm._switches import following
 from jaxscm._types import Scalar
 from jaxscm.schedules.base import MAX_JUMPS, AbstractSchedule
 
@@ -20,8 +23,8 @@ class Schedule(AbstractSchedule):
 
     Args:
         fn: the function. Whatever it closes over can be differentiated.
-        jumps: the times at which `fn` or its slope jumps. Steps end exactly there, and a time
-            has a gradient only if it is declared.
+        jumps: the times at which `fn` or its slope jumps. Steps end exactly there. A plain
+            comparison, such as `alpha < switch`, is found without this.
         name: its label in plots and files; by default the function's own name.
     """
 
@@ -39,6 +42,7 @@ class Schedule(AbstractSchedule):
     ) -> None:
         if not callable(fn):
             raise ValueError(f"Schedule takes a function of α, got {fn!r}; pass a number as it is.")
+        declared = jumps is not None
         if jumps is None:
             jumps = fn.jumps if isinstance(fn, AbstractSchedule) else ()
         self._name = name_of(fn) if name is None else str(name)
@@ -46,6 +50,8 @@ class Schedule(AbstractSchedule):
         if len(self._jumps) > MAX_JUMPS:
             raise ValueError(f"{len(self._jumps):,} jumps are past the limit of {MAX_JUMPS:,}.")
         self._program, self._numbers = lift(fn, f"The schedule {self._name!r}")
+        if not declared and is_traced(self._numbers):
+            _warn_if_differentiated(self._name, self._program.switches(self._numbers).hidden)
 
     @property
     def name(self) -> str:
@@ -54,6 +60,11 @@ class Schedule(AbstractSchedule):
     @property
     def jumps(self) -> Float[Array, " jumps"]:
         return self._jumps
+
+    @property
+    def _stops(self) -> Float[Array, " stops"]:
+        found = self._program.switches(self._numbers).jumps
+        return jnp.concatenate([following(self._jumps, found), found])
 
     def _at(self, alpha: Scalar) -> Scalar:
         return self._program(self._numbers, alpha)
@@ -79,10 +90,25 @@ class Schedule(AbstractSchedule):
         return f"Schedule({self.name}{jumps})"
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _warn_if_differentiated(name: str, values: list[Array]) -> list[Array]:
+    return values
+
+
+@_warn_if_differentiated.defjvp
+def _warn(name: str, primals: Any, tangents: Any) -> Any:
+    warn(
+        f"The schedule {name!r} may jump at times that depend on a differentiated number, and the "
+        "gradient leaves their motion out. Compute them from it, as in Schedule(fn, jumps=[...]).",
+        AccuracyWarning,
+    )
+    return primals[0], tangents[0]
+
+
 @jax.jit
 def _first_fault(schedule: Schedule, first: Scalar, last: Scalar) -> tuple[Array, Scalar, Scalar]:
     """Whether all is well on an even grid and beside each jump, or else where it is not."""
-    beside = jnp.outer(schedule.jumps, 1 + 8 * epsilon() * jnp.array([-1, 1])).ravel()
+    beside = jnp.outer(schedule._stops, 1 + 8 * epsilon() * jnp.array([-1, 1])).ravel()
     times = jnp.concatenate([jnp.linspace(first, last, 1025), jnp.clip(beside, first, last)])
     eta = schedule(times)
     usable = (eta >= -8 * epsilon()) & (eta < jnp.inf)

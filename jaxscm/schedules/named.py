@@ -1,6 +1,5 @@
 """The built-in schedules. A class added here and to `BY_NAME` is known in files."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,8 +12,8 @@ from jaxscm._inputs import (
     require,
     require_finite,
     require_non_negative,
-    show,
 )
+from jaxscm._modules import as_call
 from jaxscm._types import Scalar
 from jaxscm.schedules.base import MAX_JUMPS, AbstractSchedule
 
@@ -25,12 +24,8 @@ class NamedSchedule(AbstractSchedule):
     def __check_init__(self) -> None:
         self._check(0.0, 0.0)
 
-    def _parameters(self) -> dict[str, Array]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
     def __repr__(self) -> str:
-        listed = ", ".join(f"{key}={show(value)}" for key, value in self._parameters().items())
-        return f"{self.name}({listed})"
+        return as_call(self)
 
 
 class _Piecewise(NamedSchedule):

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._inputs import Verdict
+from jaxscm._modules import as_plain_numbers
 from jaxscm._types import Scalar
 from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.named import BY_NAME, NamedSchedule
@@ -47,8 +48,7 @@ def to_record(schedule: AbstractSchedule, first: float, last: float) -> dict[str
     if isinstance(schedule, StoredSchedule):
         return json.loads(schedule._record)
     if isinstance(schedule, NamedSchedule):
-        parameters = {key: value.tolist() for key, value in schedule._parameters().items()}
-        return {"kind": "named", "name": schedule.name, "parameters": parameters}
+        return {"kind": "named", "name": schedule.name, "parameters": as_plain_numbers(schedule)}
     times = np.linspace(first, last, 201)
     table = {"alpha": times.tolist(), "eta": schedule(times).tolist()}
     return {"kind": "custom", "name": schedule.name, "jumps": schedule.jumps.tolist(), **table}

@@ -1,6 +1,5 @@
 """`simulate`: convert, validate, and train from one output time to the next."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxscm._errors import SolveError
-from jaxscm._inputs import as_count, as_flag, as_key, unknown
+from jaxscm._inputs import as_count, as_flag, as_key, as_progress, is_traced, unknown
 from jaxscm._modules import assemble
 from jaxscm.dynamics.curve import RUNAWAY, Status
 from jaxscm.dynamics.runs import Simulation, SimulationSettings
@@ -58,7 +57,7 @@ def simulate(
         ValueError: for bad input, before anything is compiled.
         SolveError: if a run diverges.
     """
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((scenario, start, alpha, key))):
+    if is_traced((scenario, start, alpha, key)):
         raise ValueError("simulate cannot run under jit, vmap or grad; use `runs`, or a loop.")
     check_problem(scenario, start)
     runs = as_count("runs", runs, MAX_RUNS)
@@ -73,7 +72,7 @@ def simulate(
         )
     words = jnp.asarray(np.resize(jax.random.key_data(as_key(key)), 2))
     throw = as_flag("throw", throw)
-    progress = _is_watched() if progress is None else as_flag("progress", progress)
+    progress = as_progress(progress)
 
     plan = Plan(settings.dim, settings.inputs, settings.test_examples, bool(scenario.drift))
     with ThreadPoolExecutor(workers()) as pool:
@@ -152,7 +151,3 @@ def _as_settings(
     if (kind := str(inputs).strip().lower()) not in INPUTS:
         raise unknown("kind of inputs", inputs, INPUTS)
     return SimulationSettings(dim, kind, as_count("test_examples", test_examples, 10**8))
-
-
-def _is_watched() -> bool:
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

@@ -167,9 +167,15 @@ def _raised(G: Degrees, axis: int) -> Degrees:
 
 def _shifted(G: Degrees, by: int, axis: int) -> Degrees:
     """Each entry moved to the next higher or lower p, or q."""
-    natural = G.swapaxes(1, 2).reshape(len(G), len(G), -1)
-    moved = jax.lax.pad(natural, 0.0, [(by, -by, 0), (by * axis, -by * axis, 0), (0, 0, 0)])
-    return moved.reshape(len(G), -1, 2, G.shape[-1]).swapaxes(1, 2)
+    if axis:  # Even and odd q change places, and one of the two moves along its row.
+        even, odd = G[:, :1], G[:, 1:]
+        parts = (odd, _slid(even, by, 2)) if by < 0 else (_slid(odd, by, 2), even)
+        G = jnp.concatenate(parts, axis=1)
+    return _slid(G, by, 0)
+
+
+def _slid(G: Array, by: int, axis: int) -> Array:
+    return jax.lax.pad(G, 0.0, [(by, -by, 0) if n == axis else (0, 0, 0) for n in range(G.ndim)])
 
 
 def _roots(order: int, axis: int) -> Float[np.ndarray, "order 2 half 1"]:

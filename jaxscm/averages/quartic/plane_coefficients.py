@@ -38,7 +38,7 @@ def expand_product(
 def _smooth(
     f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int
 ) -> tuple[Matrix, Coefficients]:
-    z, basis = _even_basis(order)
+    z, basis = _even_basis(order, _grid(f, g, order))
     u, v = fields.c * z[:, None], fields.s * z
     samples = _sample(f, part, fields.std[0] * (u + v)) * _sample(g, part, fields.std[1] * (u - v))
     return fields.axes, full_dot(full_dot(samples, basis.T).T, basis.T).T
@@ -49,8 +49,9 @@ def _first_kinked(
 ) -> tuple[Matrix, Coefficients]:
     """u lies along the first field, so only its rule needs splitting."""
     (x, y), c, s = fields.std, fields.c, fields.s
-    v, v_basis = _even_basis(order)
-    u, weights = (part.ravel() for part in _split_rule(order, f.kinks / x))
+    grid = _grid(f, g, order)
+    v, v_basis = _even_basis(order, grid)
+    u, weights = (part.ravel() for part in _split_rule(grid, f.kinks / x))
     inner = _sample(g, part, y * ((c * c - s * s) * u[:, None] + 2 * c * s * v))
     u_basis = weighted_basis(u, weights * _sample(f, part, x * u), order)
     axes = product(jnp.array([[c, s], [s, -c]]), fields.axes)
@@ -64,7 +65,7 @@ def _both_kinked(
     opposed = fields.s > fields.c
     x, y = fields.std[0], jnp.where(opposed, -1, 1) * fields.std[1]
     c, s = jnp.where(opposed, fields.s, fields.c), jnp.where(opposed, fields.c, fields.s)
-    rule = functools.partial(_split_rule, order)
+    rule = functools.partial(_split_rule, _grid(f, g, order))
     u, u_weights, v, v_weights = split_plane(f.kinks / x, g.kinks / y, c, s, rule)
     shift = s * v[:, None]
     samples = _sample(f, part, x * (c * u + shift)) * _sample(g, part, y * (c * u - shift))
@@ -76,19 +77,23 @@ def _both_kinked(
 def nodes(f: AbstractActivation, g: AbstractActivation, order: int) -> int:
     """Roughly how many numbers one pair holds in memory."""
     m, n = len(f.kinks), len(g.kinks)
-    return (m * n + 1) * (m + n + 1) * len(even_rule(order)[0]) ** 2
+    return (m * n + 1) * (m + n + 1) * len(even_rule(_grid(f, g, order))[0]) ** 2
+
+
+def _grid(f: AbstractActivation, g: AbstractActivation, order: int) -> int:
+    return max(order, f._grid, g._grid)
 
 
 def _sample(g: AbstractActivation, part: Part, x: Array) -> Array:
     return g._value_and_slope(x)[part]
 
 
-def _split_rule(order: int, breaks: Float[Array, "*batch breaks"]) -> tuple[Array, Array]:
-    return split_rule(breaks, math.ceil(0.65 * len(even_rule(order)[0])), 0.9 * reach(order))
+def _split_rule(grid: int, breaks: Float[Array, "*batch breaks"]) -> tuple[Array, Array]:
+    return split_rule(breaks, math.ceil(0.65 * len(even_rule(grid)[0])), 0.9 * reach(grid))
 
 
-def _even_basis(order: int) -> tuple[np.ndarray, Array]:
-    return even_rule(order)[0], _blind_to_constants(projection(order, order))
+def _even_basis(order: int, grid: int) -> tuple[np.ndarray, Array]:
+    return even_rule(grid)[0], _blind_to_constants(projection(order, grid))
 
 
 def _blind_to_constants(basis: Float[np.ndarray | Array, "order nodes"]) -> Array:

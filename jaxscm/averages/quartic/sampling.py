@@ -80,8 +80,7 @@ def _rounded(
 ) -> tuple[Array, Array]:
     """g and g′ with each corner rounded, or the rates would jump as points cross it."""
     value, slope = g._value_and_slope(x)
-    left, right = g._slopes_beside_kinks()
-    for kink, turn in zip(g.kinks, right - left, strict=True):
+    for kink, turn in zip(g.kinks, g._turns(), strict=True):
         near = jnp.maximum(1 - jnp.abs(x - kink) / width, 0)
         value += turn * width * near**3 * (4 - near) / 16
         slope -= turn * jnp.sign(x - kink) * near**2 * (3 - near) / 4

@@ -1,0 +1,160 @@
+"""Where changing the shape of an activation would help."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm._inputs import as_positive, is_traced, unknown
+from jaxscm._modules import assemble
+from jaxscm._types import Scalar
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.activations.families import MAX_KNOTS, Spline
+from jaxscm.activations.named import Values
+from jaxscm.averages import accuracy
+from jaxscm.averages.quartic.choice import ClosedForm
+from jaxscm.dynamics.curve import Curve
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.solve import solve
+from jaxscm.dynamics.state import State
+from jaxscm.dynamics.validation import as_times, check_problem
+
+_ROLES = {"student": ["student"], "teacher": ["teacher"], "both": ["student", "teacher"]}
+# Knots past each end of the result. The outer two of them set a spline's tails, and stay zero.
+_SPARE = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FunctionalDerivative:
+    """δε_g/δg(x): adding a small function φ to g changes ε_g by ∫ `values`(x) φ(x) dx.
+
+    Attributes:
+        x, values: equally spaced points, and the derivative there.
+        of: whose activation changes.
+    """
+
+    x: Float[Array, " points"]
+    values: Float[Array, " points"]
+    of: str
+
+    def __repr__(self) -> str:
+        low, high = (float(self.x[pick(self.values)]) for pick in (np.argmin, np.argmax))
+        return (
+            f"FunctionalDerivative(of={self.of!r}, {len(self.x)} points, lowest at x={low:g}, "
+            f"highest at x={high:g})"
+        )
+
+
+def functional_derivative(
+    scenario: Scenario,
+    start: State,
+    alpha: Any,
+    *,
+    of: str = "student",
+    objective: Callable[[Curve], Scalar] | None = None,
+    spacing: float = 0.25,
+    **options: Any,
+) -> FunctionalDerivative:
+    """δε_g/δg(x) at the last output time. Where it is negative, raising g lowers the error.
+
+    Args:
+        scenario, start, alpha, options: as for `solve`. `rtol` is 1e-6 by default.
+        of: "student", "teacher", or "both" for the same change in the two.
+        objective: a function of the curve to differentiate in place of the last ε_g.
+        spacing: of the points x. Finer detail is left out, so a delta function at a kink shows
+            as one point of height 1/`spacing` times its weight.
+    """
+    if is_traced((scenario, start, alpha)):
+        raise ValueError("functional_derivative cannot run under jit, vmap or grad; use a loop.")
+    check_problem(scenario, start)
+    if not isinstance(of, str) or of not in _ROLES:
+        raise unknown("value of `of`", of, _ROLES)
+    if objective is not None and not callable(objective):
+        raise ValueError("objective must be a function of a curve, as in jaxscm.objectives.")
+    spacing, last = as_positive("spacing", spacing), as_times(alpha, start)[0][-1]
+
+    # A plain run shows how large the fields grow, and so how far and how finely to look.
+    options = {"rtol": max(1e-6, 100 * float(jnp.finfo(last).eps))} | options
+    plain = solve(scenario, start, np.linspace(start.alpha, last, 33), **options)
+    std = math.sqrt(max(np.nanmax(plain.Q), plain.final.Q.max(), scenario.T.max(), 1e-30))
+    half, grid = _extent(std, spacing)
+    settings = {"resolution": max(grid, plain.settings.resolution)}
+    if not isinstance(plain.method, ClosedForm):
+        settings["method"] = plain.method
+
+    def loss(inner: Float[Array, " inner"]) -> Scalar:
+        change = Spline(jnp.pad(inner, 2), half * spacing)
+        probed = {role: _Probed(getattr(scenario, role), change, grid) for role in _ROLES[of]}
+        curve = solve(scenario.replace(**probed), start, alpha, **options | settings)
+        return curve.eps_g[-1] if objective is None else objective(curve)
+
+    # Each value's own spline is close to a sinc, which samples what it is integrated against.
+    slopes = jax.grad(loss)(jnp.zeros(2 * half - 3))[_SPARE - 2 : 2 - _SPARE]
+    x = spacing * jnp.arange(_SPARE - half, half - _SPARE + 1)
+    return FunctionalDerivative(x, slopes / spacing, of)
+
+
+def _extent(std: float, spacing: float) -> tuple[int, int]:
+    """The knots on each side of zero, and a resolution that does not alias their spline."""
+    most = MAX_KNOTS // 2 - _SPARE
+    if not 2 <= (knots := math.ceil(5 * std / spacing)) <= most:
+        raise ValueError(
+            f"Fields here have a standard deviation of up to {std:.3g}, so spacing must be from "
+            f"{5.05 * std / most:.3g} to {2.5 * std:.3g}, got {spacing:g}."
+        )
+    import os
+
+    return knots + _SPARE, accuracy.rung_from(
+        math.ceil(float(os.environ.get("GF", 1)) * (std * (2.5 / spacing + 2)) ** 2)
+    )
+
+
+class _Probed(AbstractActivation):
+    """`base` + `change`, where the change is zero and only its derivative is computed."""
+
+    base: AbstractActivation
+    change: Spline
+    grid: int = eqx.field(static=True)
+
+    @property
+    def name(self) -> str:
+        return self.base.name
+
+    @property
+    def kinks(self) -> Float[Array | np.ndarray, " kinks"]:
+        return self.base.kinks
+
+    @property
+    def _grid(self) -> int:
+        return self.grid
+
+    def _apply(self, x: Values) -> Values:
+        return self._value_and_slope(x)[0]
+
+    def _value_and_slope(self, x: Values) -> tuple[Values, Values]:
+        added = _zero_spline(self.change.span, self.change.values, jax.lax.stop_gradient(x))
+        return jax.tree.map(jnp.add, self.base._value_and_slope(x), added)
+
+    def _jumps(self) -> Float[Array | np.ndarray, " kinks"]:
+        return self.base._jumps()
+
+    def _turns(self) -> Float[Array, " kinks"]:
+        return self.base._turns()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _zero_spline(span: float, values: Array, x: Values) -> tuple[Values, Values]:
+    return jnp.zeros_like(x), jnp.zeros_like(x)
+
+
+@_zero_spline.defjvp
+def _zero_spline_jvp(span: float, primals: Any, tangents: Any) -> Any:
+    change = assemble(Spline, values=tangents[0], span=span)
+    return _zero_spline(span, *primals), change._value_and_slope(primals[1])

@@ -1,0 +1,119 @@
+"""A user's loss as a compiled function, which reports a failed solve where it would raise."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxscm._precision import dtype, full_dot
+from jaxscm.dynamics.curve import Status
+from jaxscm.dynamics.watch import Failure, Watch, watching
+
+NOT_FINITE = "the loss or its gradient is not finite"
+INACCURATE = (
+    "the averages lose accuracy (declare any kinks, raise `resolution` or the order of `method`, "
+    "or give `method` a looser tolerance)"
+)
+_FAULTS = {
+    Status.INACCURATE: INACCURATE,
+    Status.DIVERGED: "the dynamics diverge",
+    Status.MAX_STEPS: "a solve uses up its max_steps",
+    Status.BAD_INPUT: "a solve gets bad input, such as a negative rate",
+}
+
+
+class Point(NamedTuple):
+    params: Any  # Only the leaves that are trained.
+    loss: float
+    gradient: Any
+    fault: str | None
+
+
+class Landscape:
+    """Compiles once, and again only if a promising point needs finer averages."""
+
+    def __init__(self, loss: Callable[[Any], Any], params: Any) -> None:
+        params = jax.tree.map(_as_trained, params)
+        self.first, self._fixed = eqx.partition(params, eqx.is_inexact_array)
+        if not jax.tree.leaves(self.first):
+            raise ValueError("params holds no float to train; write 1.0 and not 1.")
+        self.best = self._last = Point(None, math.inf, None, None)
+        self.faults: list[str] = []
+        self.held_back = False
+        self._loss, self._watch, self._is_finest = loss, Watch(), False
+        self._run = self._trace(self._watch).lower().compile()
+
+    def whole(self, params: Any) -> Any:
+        return eqx.combine(params, self._fixed)
+
+    def at(self, params: Any) -> Point:
+        """A line search's last trial is usually the next point, so it is remembered."""
+        params = jax.tree.map(lambda x, first: jnp.asarray(x, first.dtype), params, self.first)
+        if not eqx.tree_equal(params, self._last.params):
+            with jax.disable_jit(False):
+                self._last = point = self._evaluate(params)
+            if point.fault:
+                self.faults.append(point.fault)
+                # Refusing a point for its accuracy does no harm unless it looked better.
+                self.held_back |= point.fault == INACCURATE and point.loss < self.best.loss
+            elif point.loss < self.best.loss:
+                self.best = point
+        return self._last
+
+    def value_function(self) -> Callable[[Any], Any]:
+        """The loss for a line search, which is infinite wherever there is a fault."""
+
+        @jax.custom_jvp
+        def value(params: Any) -> Any:
+            point = self.at(params)
+            return jnp.asarray(math.inf if point.fault else point.loss, dtype())
+
+        @value.defjvp
+        def rule(primals: Any, tangents: Any) -> Any:
+            gradient, change = (ravel_pytree(x)[0] for x in (self.at(*primals).gradient, tangents))
+            return value(*primals), full_dot(jnp.nan_to_num(gradient), change).astype(dtype())
+
+        return value
+
+    def _evaluate(self, params: Any) -> Point:
+        while True:
+            loss, gradient = self._run(params)
+            finite = all(np.isfinite(x).all() for x in jax.tree.leaves((loss, gradient)))
+            if (failure := self._watch.take_failure()) is None:
+                return Point(params, float(loss), gradient, None if finite else NOT_FINITE)
+            promising = finite and loss < self.best.loss
+            if not (failure.status == Status.INACCURATE and promising and self._refine(failure)):
+                return Point(params, float(loss), gradient, _FAULTS[failure.status])
+
+    def _refine(self, failure: Failure) -> bool:
+        if self._is_finest:
+            return False
+        watch = Watch((*self._watch.lacked, failure.shortfall))
+        traced = self._trace(watch)
+        self._is_finest = watch.settings == self._watch.settings
+        if not self._is_finest:
+            self._watch, self._run = watch, traced.lower().compile()
+        return not self._is_finest
+
+    def _trace(self, watch: Watch) -> Any:
+        def scalar(params: Any) -> Any:
+            loss = self._loss(self.whole(params))
+            if not eqx.is_array_like(loss) or jnp.shape(loss) != ():
+                what = f"shape {loss.shape}" if eqx.is_array(loss) else type(loss).__name__
+                raise ValueError(f"The loss must return one number, as eps_g[-1] is; got {what}.")
+            return jnp.asarray(loss, dtype())
+
+        with watching(watch):
+            return jax.jit(jax.value_and_grad(scalar)).trace(self.first)
+
+
+def _as_trained(leaf: Any) -> Any:
+    if isinstance(leaf, float):
+        return jnp.asarray(leaf, dtype())
+    # Dropping a weak type keeps every step's type the same as the first.
+    return jnp.asarray(leaf).astype(jnp.result_type(leaf)) if eqx.is_inexact_array(leaf) else leaf

@@ -1,0 +1,162 @@
+"""Minimising a function of learning curves with any optax optimiser."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm._errors import OptimizationWarning, SolveError, warn
+from jaxscm._inputs import as_count, as_progress, is_traced, require_finite
+from jaxscm.design.landscape import INACCURATE, Landscape, Point
+
+if TYPE_CHECKING:
+    import optax
+
+MAX_STEPS = 10**6
+MAX_HISTORY_NUMBERS = 5 * 10**7
+_SHORTEST = 2.0**-30  # The least fraction of a step that is tried.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Optimization:
+    """What `optimize` found.
+
+    Attributes:
+        params, loss: the best parameters that were met, and their loss.
+        losses: the loss at the start and after each step.
+        history: the parameters at the same points, with a leading axis on each trained leaf.
+        rejected: how many trial points were refused, for each reason.
+    """
+
+    params: Any
+    loss: float
+    losses: Float[Array, " steps+1"]
+    history: Any
+    rejected: dict[str, int]
+
+    def __repr__(self) -> str:
+        refused = f", {sum(self.rejected.values())} trials rejected" if self.rejected else ""
+        return (
+            f"Optimization(loss {self.losses[0]:.6g} → {self.loss:.6g} in {len(self.losses) - 1} "
+            f"steps{refused}, params={self.params!r})"
+        )
+
+
+def optimize(
+    loss: Callable[[Any], Any],
+    params: Any,
+    optimizer: "optax.GradientTransformation",
+    steps: int = 100,
+    *,
+    patience: int | None = None,
+    progress: bool | None = None,
+) -> Optimization:
+    """Minimise `loss(params)`. A step on which a solve fails is halved until it succeeds.
+
+    Args:
+        loss: a function that returns one number, and that can be compiled with `jax.jit`.
+        params: the starting point: a number, an array, an activation, a schedule or any pytree.
+            Its floats are trained, and its other leaves, integers included, are passed on as is.
+        optimizer: any optax optimiser, such as `optax.adam(1e-2)` or `optax.lbfgs()`.
+        steps: the most steps to take.
+        patience: stop after this many steps in a row that find no better loss.
+        progress: show a progress bar; by default on a terminal and in a notebook.
+
+    Raises:
+        SolveError: if the loss cannot be evaluated at the starting point.
+    """
+    from tqdm import tqdm
+
+    _check(loss, params, optimizer)
+    steps = as_count("steps", steps, MAX_STEPS, least=0)
+    patience = steps if patience is None else as_count("patience", patience, MAX_STEPS)
+    if (steps + 1) * sum(map(np.size, jax.tree.leaves(params))) > MAX_HISTORY_NUMBERS:
+        raise ValueError(f"The history would pass {MAX_HISTORY_NUMBERS:,} numbers; lower steps.")
+
+    with tqdm(total=steps, desc="compiling", disable=not as_progress(progress)) as bar:
+        landscape = Landscape(loss, params)
+        descent = _Descent(landscape, optimizer)
+        bar.reset()
+        try:
+            while len(descent.path) <= steps and descent.stalled < patience and descent.step():
+                bar.set_description(f"best loss {landscape.best.loss:.6g}", refresh=False)
+                bar.update()
+        except KeyboardInterrupt:
+            _warn(descent, "it was interrupted")
+    if landscape.held_back:
+        message = f"optimize may have stopped short: it refused points where {INACCURATE}."
+        warn(message, OptimizationWarning)
+    stacked = jax.tree.map(lambda *x: jnp.asarray(np.stack(x)), *(p.params for p in descent.path))
+    return Optimization(
+        landscape.whole(landscape.best.params),
+        landscape.best.loss,
+        jnp.asarray(np.array([point.loss for point in descent.path])),
+        landscape.whole(stacked),
+        dict(collections.Counter(landscape.faults)),
+    )
+
+
+class _Descent:
+    def __init__(self, landscape: Landscape, optimizer: Any) -> None:
+        import optax
+
+        self.path: list[Point] = [landscape.at(landscape.first)]
+        if fault := self.path[0].fault:
+            raise SolveError(f"optimize cannot start: at the given params, {fault}.")
+        self.stalled = 0
+        self._landscape, self._value = landscape, landscape.value_function()
+        self._optimizer = optax.with_extra_args_support(optimizer)
+        self._state = optimizer.init(landscape.first)
+        self._fraction = 1.0
+
+    def step(self) -> bool:
+        here, best = self.path[-1], self._landscape.best
+        # A line search then runs in Python and calls the compiled loss, not a second copy of it.
+        with jax.disable_jit():
+            updates, self._state = self._optimizer.update(
+                here.gradient,
+                self._state,
+                here.params,
+                value=jnp.asarray(here.loss),
+                grad=here.gradient,
+                value_fn=self._value,
+            )
+        if not all(np.isfinite(update).all() for update in jax.tree.leaves(updates)):
+            if any(np.any(slope) for slope in jax.tree.leaves(here.gradient)):
+                _warn(self, "the optimiser's step is not finite")
+            return False
+        while (point := self._try(here, updates)).fault:
+            self._fraction /= 2
+            if self._fraction < _SHORTEST:
+                _warn(self, f"however short the next step, {point.fault}")
+                return False
+        self._fraction = min(2 * self._fraction, 1)
+        self.stalled = self.stalled + 1 if self._landscape.best is best else 0
+        self.path.append(point)
+        return True
+
+    def _try(self, here: Point, updates: Any) -> Point:
+        moved = jax.tree.map(lambda x, step: x + self._fraction * step, here.params, updates)
+        return self._landscape.at(moved)
+
+
+def _warn(descent: _Descent, reason: str) -> None:
+    message = f"optimize stopped after {len(descent.path) - 1} steps: {reason}."
+    warn(f"{message} The result holds the best point so far.", OptimizationWarning)
+
+
+def _check(loss: Any, params: Any, optimizer: Any) -> None:
+    if not callable(loss):
+        raise ValueError(f"loss must be a function of the parameters, got {type(loss).__name__}.")
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ValueError("optimizer must come from a call such as optax.adam(1e-2), optax.lbfgs().")
+    if is_traced(params):
+        raise ValueError("optimize cannot run under jit, vmap or grad; use vmap inside the loss.")
+    floats = [x for x in jax.tree.leaves(params) if eqx.is_inexact_array_like(x)]
+    require_finite("params", *floats)

@@ -1,0 +1,75 @@
+"""How a whole learning curve responds to the numbers of its problem."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float
+
+from jaxscm._inputs import unknown
+from jaxscm.dynamics.curve import Curve
+from jaxscm.dynamics.paths import numbers_at, with_numbers
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.solve import solve
+from jaxscm.dynamics.state import State
+from jaxscm.dynamics.validation import as_times, check_problem
+
+MAX_NUMBERS = 4096
+
+
+class Sensitivity(eqx.Module):
+    """dε_g(α)/dθ. `result["eta"]` is short for `result.slopes["eta"]`.
+
+    Attributes:
+        slopes: an array for each parameter, with time first and then the parameter's own axes.
+        curve: the curve itself.
+    """
+
+    slopes: dict[str, Float[Array, "time ..."]]
+    curve: Curve
+
+    @property
+    def alpha(self) -> Float[Array, " time"]:
+        return self.curve.alpha
+
+    def __getitem__(self, path: str) -> Float[Array, "time ..."]:
+        if path not in self.slopes:
+            raise unknown("parameter", path, self.slopes)
+        return self.slopes[path]
+
+    def __repr__(self) -> str:
+        return f"Sensitivity(to {', '.join(self.slopes)} of {self.curve!r})"
+
+
+def sensitivity(
+    scenario: Scenario, start: State, alpha: Any, wrt: str | Sequence[str] = "eta", **options: Any
+) -> Sensitivity:
+    """The derivative of ε_g at every output time, in one solve. Works under `jit` and `vmap`.
+
+    Args:
+        scenario, start, alpha, options: as for `solve`.
+        wrt: one or more parameters: a field of the scenario such as "eta" or "T", or a path such
+            as "student.beta", "eta.values" or "start.R". "student" stands for all of its
+            parameters, and likewise "teacher", "start", and "eta" if that is a schedule.
+    """
+    check_problem(scenario, start)
+    paths = [wrt] if isinstance(wrt, str) else wrt
+    if not isinstance(paths, list | tuple) or not paths:
+        raise ValueError(f"wrt must be a name such as 'eta', or a list of names, got {wrt!r}.")
+    numbers = numbers_at(scenario, start, paths)
+    if (count := sum(x.size for x in numbers.values())) > MAX_NUMBERS:
+        raise ValueError(
+            f"wrt covers {count:,} numbers, past the limit of {MAX_NUMBERS:,}; choose fewer, or "
+            "use jax.grad, whose cost does not grow with their count."
+        )
+    as_times(alpha, start, copies=1 + count)
+
+    def errors(numbers: dict[str, Array]) -> tuple[Array, Curve]:
+        problem = with_numbers(scenario, start, numbers)
+        curve = solve(*problem, alpha, **{"adjoint": diffrax.ForwardMode()} | options)
+        return curve.eps_g, curve
+
+    slopes, curve = jax.jacfwd(errors, has_aux=True)(numbers)
+    return Sensitivity({path: slopes[path] for path in numbers}, curve)
