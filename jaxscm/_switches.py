@@ -51,7 +51,7 @@ def find_switches(jaxpr: Any, numbers: Sequence[Array]) -> Switches:
 
     zero = jnp.zeros((), dtype())
     values, slopes, hidden = jax.jvp(compared, [zero], [zero + 1], has_aux=True)
-    return Switches(*map(roots, values, slopes), hidden)
+    return Switches(roots(values[0], slopes[0]), roots(values[1], slopes[1]), hidden)
 
 
 def following(declared: Float[Array, " m"], found: Float[Array, " n"]) -> Float[Array, " m"]:

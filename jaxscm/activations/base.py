@@ -51,8 +51,11 @@ class AbstractActivation(eqx.Module):
 
     def _turns(self) -> Float[Array, " kinks"]:
         """How far g′ steps up at each kink."""
-        left, right = self._value_and_slope(self._beside_kinks())[1]
+        left, right = self._slopes_beside_kinks()
         return right - left
+
+    def _slopes_beside_kinks(self) -> Float[Array, "2 kinks"]:
+        return self._value_and_slope(self._beside_kinks())[1]
 
     def _beside_kinks(self) -> Float[Array, "2 kinks"]:
         kinks = jnp.asarray(self.kinks, dtype())

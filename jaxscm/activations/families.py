@@ -95,7 +95,8 @@ class Mixture(AbstractActivation):
         return np.unique(np.concatenate(kinks)) if _are_fixed(kinks) else jnp.concatenate(kinks)
 
     def _apply(self, x: Values) -> Values:
-        return sum(w * part._apply(x) for w, part in zip(self.weights, self.parts, strict=True))
+        terms = (w * part._apply(x) for w, part in zip(self.weights, self.parts, strict=True))
+        return functools.reduce(jnp.add, terms)
 
     def _jumps(self) -> Float[Array | np.ndarray, " kinks"]:
         jumps = [part._jumps() for part in self.parts]

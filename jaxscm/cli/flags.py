@@ -21,7 +21,7 @@ Throw = Annotated[bool, Option(help="With --no-throw, keep a failed run's part."
 Flags = dict[str, tuple[type, str]]
 
 PROBLEM: Flags = {
-    "student": (str, "An activation: relu, swish:1.3, ..."),
+    "student": (str, "An activation: relu, swish:1.3, ..., or a saved one: best.nc."),
     "teacher": (str, "The student's by default."),
     "T": (str, "isotropic (default), graded or a matrix."),
     "M": (int, "Teacher units: K, or 2."),

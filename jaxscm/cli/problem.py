@@ -5,14 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxscm._inputs import as_count, as_floats, as_seed, unknown
+from jaxscm.activations.base import AbstractActivation
 from jaxscm.cli.config import SECTIONS, Config
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.starts import graded_teacher, isotropic_teacher, random_start, saad_solla_start
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import MAX_TIMES
+from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.text import parse_schedule
+from jaxscm.storage.files import load
 
 _TEACHERS = {"isotropic": isotropic_teacher, "graded": graded_teacher}
+_STORED = {"student": AbstractActivation, "teacher": AbstractActivation, "eta": AbstractSchedule}
 # Two ways to say the same thing. A run may use only one of them.
 _RIVALS = [
     ({"Q", "R"}, {"seed", "overlap", "dim", "norm"}),
@@ -69,9 +73,15 @@ def _scenario(config: Config) -> Scenario:
             raise unknown("kind of T", T, _TEACHERS)
         width = as_floats("R", config["R"], 2).shape[1] if "R" in config else config.get("K", 2)
         T = teacher(width if M is None else M)
+    for key, kind in _STORED.items():
+        if isinstance(path := arguments.get(key), str) and path.strip().lower().endswith(".nc"):
+            arguments[key] = load(path.strip())
+            if not isinstance(arguments[key], kind):
+                wanted = "a schedule" if key == "eta" else "an activation"
+                raise ValueError(f"{path} does not hold {wanted}; give {key} a file that does.")
     if isinstance(eta := arguments.get("eta"), str):
         arguments["eta"] = _rate(eta)
-    scenario = Scenario(T=T, **{"teacher": config["student"]} | arguments)
+    scenario = Scenario(T=T, **{"teacher": arguments["student"]} | arguments)
     if M not in (None, len(scenario.T)):
         raise ValueError(f"M is {M!r} but T has {len(scenario.T)} rows; leave M out or change T.")
     return scenario

@@ -59,7 +59,7 @@ def functional_derivative(
     *,
     of: str = "student",
     objective: Callable[[Curve], Scalar] | None = None,
-    spacing: float = 0.25,
+    spacing: float | None = None,
     **options: Any,
 ) -> FunctionalDerivative:
     """δε_g/δg(x) at the last output time. Where it is negative, raising g lowers the error.
@@ -68,8 +68,8 @@ def functional_derivative(
         scenario, start, alpha, options: as for `solve`. `rtol` is 1e-6 by default.
         of: "student", "teacher", or "both" for the same change in the two.
         objective: a function of the curve to differentiate in place of the last ε_g.
-        spacing: of the points x. Finer detail is left out, so a delta function at a kink shows
-            as one point of height 1/`spacing` times its weight.
+        spacing: of the points x; by default about a sixth of the fields' standard deviation.
+            Finer detail is left out, so a delta function at a kink shows as one tall point.
     """
     if is_traced((scenario, start, alpha)):
         raise ValueError("functional_derivative cannot run under jit, vmap or grad; use a loop.")
@@ -78,14 +78,16 @@ def functional_derivative(
         raise unknown("value of `of`", of, _ROLES)
     if objective is not None and not callable(objective):
         raise ValueError("objective must be a function of a curve, as in jaxscm.objectives.")
-    spacing, last = as_positive("spacing", spacing), as_times(alpha, start)[0][-1]
+    spacing = None if spacing is None else as_positive("spacing", spacing)
+    last = as_times(alpha, start)[0][-1]
 
     # A plain run shows how large the fields grow, and so how far and how finely to look.
     options = {"rtol": max(1e-6, 100 * float(jnp.finfo(last).eps))} | options
     plain = solve(scenario, start, np.linspace(start.alpha, last, 33), **options)
     std = math.sqrt(max(np.nanmax(plain.Q), plain.final.Q.max(), scenario.T.max(), 1e-30))
+    spacing = spacing or float(f"{std / 6:.1g}")
     half, grid = _extent(std, spacing)
-    settings = {"resolution": max(grid, plain.settings.resolution)}
+    settings: dict[str, Any] = {"resolution": max(grid, plain.settings.resolution)}
     if not isinstance(plain.method, ClosedForm):
         settings["method"] = plain.method
 
@@ -109,11 +111,7 @@ def _extent(std: float, spacing: float) -> tuple[int, int]:
             f"Fields here have a standard deviation of up to {std:.3g}, so spacing must be from "
             f"{5.05 * std / most:.3g} to {2.5 * std:.3g}, got {spacing:g}."
         )
-    import os
-
-    return knots + _SPARE, accuracy.rung_from(
-        math.ceil(float(os.environ.get("GF", 1)) * (std * (2.5 / spacing + 2)) ** 2)
-    )
+    return knots + _SPARE, accuracy.rung_from(math.ceil((std * (2.5 / spacing + 2)) ** 2))
 
 
 class _Probed(AbstractActivation):
@@ -151,7 +149,7 @@ class _Probed(AbstractActivation):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _zero_spline(span: float, values: Array, x: Values) -> tuple[Values, Values]:
-    return jnp.zeros_like(x), jnp.zeros_like(x)
+    return 0 * x, 0 * x  # Under vmap, these must be batched as their tangents are.
 
 
 @_zero_spline.defjvp

@@ -65,10 +65,10 @@ def sensitivity(
             "use jax.grad, whose cost does not grow with their count."
         )
     as_times(alpha, start, copies=1 + count)
+    options["adjoint"] = options.get("adjoint") or diffrax.ForwardMode()
 
     def errors(numbers: dict[str, Array]) -> tuple[Array, Curve]:
-        problem = with_numbers(scenario, start, numbers)
-        curve = solve(*problem, alpha, **{"adjoint": diffrax.ForwardMode()} | options)
+        curve = solve(*with_numbers(scenario, start, numbers), alpha, **options)
         return curve.eps_g, curve
 
     slopes, curve = jax.jacfwd(errors, has_aux=True)(numbers)

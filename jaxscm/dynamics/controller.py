@@ -147,7 +147,8 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
             stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
         if self.reach is not None:
             stiffness = self._track(*jax.lax.stop_gradient((start, y, args, stiffness)))
-            step = jnp.minimum(step, self._cap(start, stiffness.radius, error_order))
+            cap = self._early_cap(start, stiffness.radius, error_order)
+            step = jnp.minimum(step, jnp.minimum(self.reach / stiffness.radius, cap))
             chatter = chatter.after(keep) if self.may_chatter else chatter
         # Divergence is usually exponential growth, which would "succeed" up to 1e308.
         lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * start + 1e-30)
@@ -157,14 +158,14 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         end = start + step if self.jumps is None else self.jumps.shorten(start, start + step)
         return keep, start, end, jumped, ControllerState(control, stiffness, chatter, trail), result
 
-    def _cap(self, t: Any, radius: Float[Array, ""], error_order: Any) -> Float[Array, ""]:
+    def _early_cap(self, t: Any, radius: Float[Array, ""], error_order: Any) -> Float[Array, ""]:
         """A run may start at rest while its derivatives relax, unseen by the error control.
 
         Steps that grow with the time elapsed follow each mode for as long as it matters.
         """
         elapsed = jax.lax.stop_gradient(t) - self.beginning
         growth = 3 * self.rtol ** (1 / error_order)
-        return jnp.minimum(self.reach / radius, growth * (elapsed + 3 / radius))
+        return growth * (elapsed + 3 / radius)
 
     def _track(self, t: Any, y: Rows, args: Any, stiffness: _Stiffness) -> _Stiffness:
         def iterate(last: _Stiffness) -> _Stiffness:

@@ -37,7 +37,7 @@ def with_numbers(
 ) -> tuple[Scenario, State]:
     scenario = _with_teacher_v(scenario) if "teacher_v" in numbers else scenario
     leaves = _by_path(scenario, start) | dict(numbers)
-    return jax.tree.structure((scenario, start)).unflatten(leaves.values())
+    return jax.tree.unflatten(jax.tree.structure((scenario, start)), leaves.values())
 
 
 def _by_path(scenario: Scenario, start: State) -> dict[str, Array]:

@@ -67,7 +67,8 @@ class _GuardedSteps(diffrax.AbstractAdaptiveSolver):
 
 @eqx.filter_custom_jvp
 def _step(inputs: Any, steps: _GuardedSteps, terms: Any, state: Any, made_jump: Any) -> Any:
-    y1, error, dense, state, _ = steps.solver.step(terms, *inputs, state, made_jump)
+    t0, t1, y0, args = inputs
+    y1, error, dense, state, _ = steps.solver.step(terms, t0, t1, y0, args, state, made_jump)
     return y1, error, dense["k"], jax.tree.map(jnp.asarray, state)
 
 
@@ -94,7 +95,7 @@ def _step_jvp(primals: Any, tangents: Any) -> Any:
 
 def _stages(tableau: Any, terms: Any, t0: Scalar, t1: Scalar, y0: Rows, args: Any) -> Stages:
     count = tableau.num_stages
-    a = np.array([np.pad(row, (0, count - len(row))) for row in ([], *tableau.a_lower)])
+    a = np.array([np.zeros(count), *(np.pad(x, (0, count - len(x))) for x in tableau.a_lower)])
 
     # Computing the rates again is as quick as storing their temporaries, and compiles faster.
     rates = jax.checkpoint(lambda t, y, args: terms.vf(t, y, args), prevent_cse=False)

@@ -31,9 +31,9 @@ class Watch:
 
     def attach(self, outcome: Outcome, settings: Settings, promise: float) -> None:
         def hear(numbers: Array) -> None:
-            status, *errors, variance = np.asarray(numbers).tolist()
+            status, error, pairs, eta_term, variance = np.asarray(numbers).tolist()
             if status != Status.SUCCESS:
-                lacks = Shortfall.of(*errors, promise, variance)
+                lacks = Shortfall.of(error, pairs, eta_term, promise, variance)
                 self._failures.append(Failure(Status(int(status)), lacks))
 
         self.settings.append(settings)

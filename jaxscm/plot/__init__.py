@@ -1,10 +1,22 @@
-"""Plots of curves and simulations.
+"""Plots of curves and simulations, of activations and schedules, and of gradients.
 
-Each function takes one result, a list of them, a batch of curves from `jax.vmap`, or a dict from
-labels to results. A simulation is drawn as its runs' mean, in a band of one standard deviation.
+A plot of curves takes one result, a list of them, a batch from `jax.vmap`, or a dict from labels to
+results. A simulation is drawn as its runs' mean, in a band of one standard deviation.
 Matplotlib is imported on first use, and its global settings are left alone.
 """
 
 from jaxscm.plot.curves import learning_curve, overview, student_overlaps, teacher_overlaps
+from jaxscm.plot.functions import activation, schedule
+from jaxscm.plot.gradients import functional_derivative, losses, sensitivity
 
-__all__ = ["learning_curve", "overview", "student_overlaps", "teacher_overlaps"]
+__all__ = [
+    "activation",
+    "functional_derivative",
+    "learning_curve",
+    "losses",
+    "overview",
+    "schedule",
+    "sensitivity",
+    "student_overlaps",
+    "teacher_overlaps",
+]

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxscm.dynamics.runs import Result, Simulation
+from jaxscm.dynamics.runs import Result, Simulation, rounding_floor
+from jaxscm.plot.axes import MOST_LABELLED, styled_axes, with_legend
 from jaxscm.plot.labels import Labelled, Results, with_labels
 
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "os^D"
 _MOST_MARKERS = 25
-_MOST_LABELLED = 10
 
 
 def learning_curve(
@@ -55,18 +55,6 @@ def overview(curves: Results, *, ax: "Sequence[Axes] | None" = None) -> "Figure"
     return figure
 
 
-def styled_axes(ax: "Axes | None", quantity: str, against: str = r"$\alpha$") -> "Axes":
-    if ax is None:
-        import matplotlib.pyplot as plt
-
-        ax = plt.subplots(figsize=(4.6, 3.3), layout="constrained")[1]
-    ax.set_xlabel(against, fontsize="large")
-    ax.set_ylabel(quantity, fontsize="large")
-    ax.tick_params(which="both", direction="in", top=True, right=True)
-    ax.margins(x=0)
-    return ax
-
-
 def _looks(labelled: Labelled, vary_dashes: bool = True) -> Iterator[dict[str, Any]]:
     """Lines for the theory, and open markers for simulations."""
     dashes, markers = itertools.cycle(_DASHES), itertools.cycle(_MARKERS)
@@ -96,7 +84,7 @@ def _errors(
 ) -> "Axes":
     ax = styled_axes(ax, r"$\epsilon_g$")
     summaries = [_mean_and_spread(result, "eps_g") for _, result in labelled]
-    floors = [sum(r.R.shape[-2:]) ** 2 * np.finfo(r.eps_g.dtype).eps / 2 for _, r in labelled]
+    floors = [rounding_floor(result) for _, result in labelled]
     log = log and any(
         (mean > floor).any() for (mean, _), floor in zip(summaries, floors, strict=True)
     )
@@ -111,9 +99,7 @@ def _errors(
             lower = np.where(mean > spread, mean - spread, np.min(np.asarray(result.eps_g), axis=0))
             _band(ax, result.alpha, lower, mean + spread, line.get_color())
     ax.set_yscale("log" if log else "linear")
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False)
-    return ax
+    return with_legend(ax)
 
 
 def _band(ax: "Axes", alpha: Any, lower: np.ndarray, upper: np.ndarray, colour: Any) -> None:
@@ -176,7 +162,7 @@ def _entry_groups(symbol: str, shapes: list[tuple[int, int]]) -> dict[str, np.nd
     """Which entries share a colour: each has its own in a small network."""
     i, k = np.indices(np.max(shapes, axis=0))
     shown = i <= k if symbol == "Q" else i >= 0
-    if shown.sum() <= _MOST_LABELLED:
+    if shown.sum() <= MOST_LABELLED:
         comma = "," if max(shown.shape) > 9 else ""
         return {
             f"${symbol}_{{{a + 1}{comma}{b + 1}}}$": (i == a) & (k == b)

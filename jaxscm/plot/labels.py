@@ -15,6 +15,7 @@ from jaxscm.schedules.named import NamedSchedule
 Results = Result | Sequence[Result] | Mapping[Any, Result]
 Labelled = list[tuple[str | None, Result]]
 
+_LONGEST = 60
 _SYMBOLS = {
     "eta": r"\eta",
     "noise_std": r"\sigma",
@@ -78,6 +79,17 @@ def _facts(result: Result) -> list[str]:
 
 def function_label(function: Any) -> str:
     if isinstance(function, NamedActivation | NamedSchedule):
-        return repr(function)
+        return text if len(text := repr(function)) <= _LONGEST else function.name
     # A user's name is text: Matplotlib would read $ as a formula and hide a label after _.
     return function.name.replace("$", r"\$").lstrip("_")
+
+
+def parameter_label(path: str, index: tuple[int, ...] = ()) -> str:
+    """Units count from 1, as in the other plots. Other entries keep their Python index."""
+    units = ",".join(str(n + 1) for n in index)
+    if path in ("T", "start.Q", "start.R", "start.v", "teacher_v"):
+        symbol = "u" if path == "teacher_v" else path[-1]
+        return f"${symbol}_{{{units}}}{'(0)' if '.' in path else ''}$"
+    if path in _SYMBOLS:
+        return f"${_SYMBOLS[path]}$"
+    return f"{path}{list(index)}" if index else path

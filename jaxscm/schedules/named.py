@@ -24,6 +24,10 @@ class NamedSchedule(AbstractSchedule):
     def __check_init__(self) -> None:
         self._check(0.0, 0.0)
 
+    def _horizon(self) -> float:
+        """A time by which it has shown its shape."""
+        return max(float(self.jumps[-1]), 0) or 1.0
+
     def __repr__(self) -> str:
         return as_call(self)
 
@@ -65,6 +69,9 @@ class piecewise_constant(_Piecewise):
     def _at(self, alpha: Scalar) -> Scalar:
         return self.values[jnp.sum(alpha >= self.times)]
 
+    def _horizon(self) -> float:
+        return 1.25 * super()._horizon()
+
 
 class piecewise_linear(_Piecewise):
     """Straight lines through the points (`times[n]`, `values[n]`), and constant beyond them."""
@@ -94,6 +101,9 @@ class power_law(NamedSchedule):
 
     def _at(self, alpha: Scalar) -> Scalar:
         return self.eta0 * (1 + jnp.maximum(alpha - self.alpha0, 0) / self.tau) ** -self.z
+
+    def _horizon(self) -> float:
+        return max(float(self.alpha0), 0) + 20 * float(self.tau)
 
     def _check(self, first: ArrayLike, last: ArrayLike) -> Verdict:
         return all_of(

@@ -1,15 +1,12 @@
 """A result as a labelled `xarray.Dataset`, which is also the layout of a stored file."""
 
 import dataclasses
-import hashlib
-import json
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxscm._modules import assemble
-from jaxscm._version import __version__
 from jaxscm.activations import records as activation_records
 from jaxscm.averages.quartic.choice import as_method, to_text
 from jaxscm.dynamics.curve import Curve, Settings, Status
@@ -18,11 +15,12 @@ from jaxscm.dynamics.scenario import RATES, Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.schedules import records as schedule_records
 from jaxscm.schedules.base import AbstractSchedule
+from jaxscm.storage import functions
+from jaxscm.storage.functions import Function
+from jaxscm.storage.stamp import descriptions, stamped
 
 if TYPE_CHECKING:
     import xarray
-
-FORMAT_VERSION = 1
 
 Layout = dict[str, tuple[str, ...]]
 
@@ -34,7 +32,6 @@ _OVER_TIME: Layout = {
     "status": (),
 }
 _SCENARIO: Layout = {"T": ("n", "m"), "teacher_v": ("n",), **dict.fromkeys(RATES, ())}
-_DESCRIPTIONS = ("student", "teacher", "small_eta", "settings", "schedule")
 
 
 def _per_run(layout: Layout) -> Layout:
@@ -57,10 +54,10 @@ _FORMATS = {
 }
 
 
-def to_dataset(result: Result) -> "xarray.Dataset":
-    """A curve or a simulation with its scenario, start and settings; see docs/files.md."""
-    import xarray
-
+def to_dataset(result: Result | Function) -> "xarray.Dataset":
+    """A curve, a simulation, an activation or a schedule, as a file holds it; see docs/files.md."""
+    if isinstance(result, Function):
+        return functions.to_dataset(result)
     require_single(result)
     if np.any(result.status == Status.BAD_INPUT):
         raise ValueError("This curve has status BAD_INPUT and holds no result; fix the input.")
@@ -77,15 +74,7 @@ def to_dataset(result: Result) -> "xarray.Dataset":
         for name, dims in layout.items()
         if (value := getattr(owner, name)) is not None and not callable(value)
     }
-    attributes = {
-        "format": name,
-        "format_version": FORMAT_VERSION,
-        "jaxscm_version": __version__,
-        **{key: json.dumps(value) for key, value in _described(result).items()},
-    }
-    dataset = xarray.Dataset(variables, attrs=attributes)
-    dataset.attrs["checksum"] = _checksum(dataset)
-    return dataset
+    return stamped(name, variables, _described(result))
 
 
 def _described(result: Result) -> dict[str, Any]:
@@ -104,27 +93,20 @@ def _described(result: Result) -> dict[str, Any]:
     return described
 
 
-def from_dataset(dataset: "xarray.Dataset") -> Result:
+def from_dataset(dataset: "xarray.Dataset") -> Result | Function:
     """Raises `ValueError`, whose message continues a sentence that begins with the file's name."""
-    attributes = dataset.attrs
-    if (layouts := _FORMATS.get(attributes.get("format", ""))) is None:
-        raise ValueError(
-            "is not a jaxscm curve or simulation; open other netCDF files with xarray."
-        )
-    if attributes["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"has format version {attributes['format_version']}, newer than this jaxscm reads "
-            f"({FORMAT_VERSION}); upgrade jaxscm."
-        )
-    if attributes["checksum"] != _checksum(dataset):
-        raise ValueError("is damaged or was edited: its checksum differs; solve it again.")
+    if (name := dataset.attrs.get("format", "")) in functions.FORMATS:
+        return functions.from_dataset(dataset)
+    if (layouts := _FORMATS.get(name)) is None:
+        raise ValueError("is not a jaxscm result; open other netCDF files with xarray.")
+    described = descriptions(dataset)
 
     def read(names: Any, prefix: str = "") -> dict[str, Any]:
         stored = {name: dataset.get(prefix + name) for name in names}
         return {name: None if x is None else jnp.asarray(x.values) for name, x in stored.items()}
 
-    described = {key: json.loads(attributes[key]) for key in _DESCRIPTIONS if key in attributes}
-    student, teacher = (activation_records.from_record(described[key]) for key in _DESCRIPTIONS[:2])
+    student = activation_records.from_record(described["student"])
+    teacher = activation_records.from_record(described["teacher"])
     numbers, options = read(_SCENARIO), described["settings"]
     if "schedule" in described:
         numbers["eta"] = schedule_records.from_record(described["schedule"])
@@ -142,14 +124,3 @@ def from_dataset(dataset: "xarray.Dataset") -> Result:
         settings=settings,
     )
     return result
-
-
-def _checksum(dataset: "xarray.Dataset") -> str:
-    """A digest of the content alone, which survives a copy through xarray but not an edit."""
-    described = (dataset.attrs[key] for key in _DESCRIPTIONS if key in dataset.attrs)
-    digest = hashlib.sha256("\n".join(described).encode())
-    for name in sorted(map(str, dataset.variables)):
-        values = np.asarray(dataset[name], "<f8")
-        digest.update(f"{name}{values.shape}".encode())
-        digest.update(np.where(np.isnan(values), np.nan, values).astype("<f8").tobytes())
-    return digest.hexdigest()

@@ -1,0 +1,75 @@
+"""Activations and schedules."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxscm._inputs import as_floats, is_traced
+from jaxscm.activations.conversion import as_activation
+from jaxscm.plot.axes import styled_axes, with_legend
+from jaxscm.plot.labels import function_label
+from jaxscm.schedules.base import AbstractSchedule
+from jaxscm.schedules.custom import Schedule
+from jaxscm.schedules.named import NamedSchedule
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def activation(functions: Any, x: Any = None, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
+    """g(x) for one activation, a list, or a dict from labels. `x` runs from −4 to 4 by default."""
+    labelled = _with_labels(functions, as_activation)
+    x = np.linspace(-4, 4, 401) if x is None else as_floats("x", x, 1)
+    return _draw(labelled, x, styled_axes(ax, "$g(x)$", "$x$"), style)
+
+
+def schedule(
+    functions: Any, alpha: Any = None, *, ax: "Axes | None" = None, **style: Any
+) -> "Axes":
+    """η(α) for one schedule or constant, a list, or a dict from labels.
+
+    Built-in schedules suggest their own times; anything else needs `alpha`.
+    """
+    labelled = _with_labels(functions, _as_schedule)
+    if alpha is None:
+        ends = [eta._horizon() for _, eta in labelled if isinstance(eta, NamedSchedule)]
+        if not ends:
+            raise ValueError("Give the times to draw, such as alpha=np.linspace(0, 100, 401).")
+        alpha = np.linspace(0, max(ends), 1001)
+    alpha = as_floats("alpha", alpha, 1)
+    # Points on both sides of each jump draw it upright.
+    jumps = np.concatenate([eta._stops for _, eta in labelled])
+    jumps = jumps[(jumps > alpha.min()) & (jumps < alpha.max())]
+    alpha = np.sort(np.concatenate([alpha, jumps * (1 - 1e-6), jumps * (1 + 1e-6)]))
+    ax = _draw(labelled, alpha, styled_axes(ax, r"$\eta$"), style)
+    ax.update_datalim([(alpha[0], 0)])
+    ax.autoscale_view()
+    return ax
+
+
+def _as_schedule(eta: Any) -> AbstractSchedule:
+    if isinstance(eta, AbstractSchedule):
+        return eta
+    if callable(eta):
+        return Schedule(eta)
+    rate = float(as_floats("eta", eta, 0))
+    return Schedule(lambda _: rate, name=f"constant {rate:.3g}")
+
+
+def _with_labels(functions: Any, convert: Callable[[Any], Any]) -> list[tuple[str | None, Any]]:
+    if is_traced(list(functions.values()) if isinstance(functions, Mapping) else functions):
+        raise ValueError("This function is traced; return it from jit, vmap or grad first.")
+    if isinstance(functions, Mapping | list | tuple) and not functions:
+        raise ValueError("There is nothing to plot; give at least one function.")
+    if isinstance(functions, Mapping):
+        return [(str(label), convert(function)) for label, function in functions.items()]
+    if isinstance(functions, list | tuple):
+        return [(function_label(function), function) for function in map(convert, functions)]
+    return [(None, convert(functions))]
+
+
+def _draw(labelled: list[tuple[Any, Any]], points: np.ndarray, ax: "Axes", style: Any) -> "Axes":
+    for label, function in labelled:
+        ax.plot(points, function(points), **{"label": label} | style)
+    return with_legend(ax)

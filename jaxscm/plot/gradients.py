@@ -1,0 +1,81 @@
+"""Derivatives of a curve, and the course of an optimisation."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxscm.design.functional import FunctionalDerivative
+from jaxscm.design.optimize import Optimization
+from jaxscm.design.sensitivity import Sensitivity
+from jaxscm.dynamics.runs import require_single, rounding_floor
+from jaxscm.plot.axes import MOST_LABELLED, styled_axes, with_legend
+from jaxscm.plot.labels import parameter_label
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def sensitivity(
+    result: Sensitivity, *, ax: "Axes | None" = None, relative: bool = False, **style: Any
+) -> "Axes":
+    """dε_g/dθ against α. `relative` divides by ε_g, which keeps the late times visible."""
+    _require(result, Sensitivity, "sensitivity")
+    require_single(result.curve)
+    eps_g = np.asarray(result.curve.eps_g)
+    scale = np.where(eps_g > 100 * rounding_floor(result.curve), eps_g, np.nan) if relative else 1
+    lines = {
+        parameter_label(path, index): np.asarray(slopes)[:, *index] / scale
+        for path, slopes in result.slopes.items()
+        for index in np.ndindex(slopes.shape[1:])
+    }
+    theta = next(iter(lines)) if len(lines) == 1 else r"$\theta$"
+    ax = styled_axes(
+        ax, (r"$d\ln\epsilon_g\,/\,d$" if relative else r"$d\epsilon_g\,/\,d$") + theta
+    )
+    _zero_line(ax)
+    if len(lines) <= MOST_LABELLED:
+        for label, values in lines.items():
+            ax.plot(
+                result.alpha,
+                values,
+                **dict[str, Any](label=label if len(lines) > 1 else None) | style,
+            )
+        return with_legend(ax)
+    for n, (path, slopes) in enumerate(result.slopes.items()):  # One colour for each parameter.
+        columns = (np.asarray(slopes).reshape(len(eps_g), -1).T / scale).T
+        look: dict[str, Any] = {"color": f"C{n}", "linewidth": 0.7} | style
+        ax.plot(result.alpha, columns, **look)[0].set_label(parameter_label(path))
+    return with_legend(ax)
+
+
+def functional_derivative(
+    result: FunctionalDerivative, *, ax: "Axes | None" = None, **style: Any
+) -> "Axes":
+    """δε_g/δg(x) against x. Where it is below zero, raising g lowers the error."""
+    _require(result, FunctionalDerivative, "functional_derivative")
+    g = "g^*" if result.of == "teacher" else "g"
+    ax = styled_axes(ax, rf"$\delta\epsilon_g\,/\,\delta {g}(x)$", "$x$")
+    _zero_line(ax)
+    look: dict[str, Any] = {"marker": "o", "markersize": 2.5} | style
+    [line] = ax.plot(result.x, result.values, **look)
+    ax.fill_between(result.x, result.values, color=line.get_color(), alpha=0.15, linewidth=0)
+    return with_legend(ax)
+
+
+def losses(result: Optimization, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
+    """The loss against the step, on a log scale if it is positive and falls tenfold."""
+    _require(result, Optimization, "optimize")
+    ax, values = styled_axes(ax, "loss", "step"), np.asarray(result.losses)
+    ax.plot(values, **dict[str, Any](marker="o" if len(values) == 1 else None) | style)
+    ax.set_yscale("log" if 0 < 10 * values.min() < values.max() else "linear")
+    ax.locator_params(axis="x", integer=True)
+    return with_legend(ax)
+
+
+def _zero_line(ax: "Axes") -> None:
+    ax.axhline(0, color="0.75", linewidth=0.8, zorder=0)
+
+
+def _require(result: Any, kind: type, maker: str) -> None:
+    if not isinstance(result, kind):
+        raise ValueError(f"Expected what jaxscm.{maker} returns, got {type(result).__name__}.")

@@ -1,0 +1,55 @@
+"""What every stored dataset carries: its format, a version and a checksum."""
+
+import hashlib
+import json
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxscm._version import __version__
+
+if TYPE_CHECKING:
+    import xarray
+
+FORMAT_VERSION = 1
+
+# The attributes that hold JSON, in the order in which the checksum reads them.
+_DESCRIPTIONS = ("student", "teacher", "small_eta", "settings", "schedule", "activation")
+
+
+def stamped(name: str, variables: dict[str, Any], described: dict[str, Any]) -> "xarray.Dataset":
+    import xarray
+
+    attributes = {
+        "format": name,
+        "format_version": FORMAT_VERSION,
+        "jaxscm_version": __version__,
+        **{key: json.dumps(value) for key, value in described.items()},
+    }
+    dataset = xarray.Dataset(variables, attrs=attributes)
+    dataset.attrs["checksum"] = _checksum(dataset)
+    return dataset
+
+
+def descriptions(dataset: "xarray.Dataset") -> dict[str, Any]:
+    """Raises `ValueError`, whose message continues a sentence that begins with the file's name."""
+    attributes = dataset.attrs
+    if attributes["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"has format version {attributes['format_version']}, newer than this jaxscm reads "
+            f"({FORMAT_VERSION}); upgrade jaxscm."
+        )
+    if attributes["checksum"] != _checksum(dataset):
+        raise ValueError("is damaged or was edited: its checksum differs; compute it again.")
+    return {key: json.loads(attributes[key]) for key in _DESCRIPTIONS if key in attributes}
+
+
+def _checksum(dataset: "xarray.Dataset") -> str:
+    """A digest of the content alone, which survives a copy through xarray but not an edit."""
+    described = (dataset.attrs[key] for key in _DESCRIPTIONS if key in dataset.attrs)
+    digest = hashlib.sha256("\n".join(described).encode())
+    for name in sorted(map(str, dataset.variables)):
+        values = np.asarray(dataset[name], "<f8")
+        digest.update(f"{name}{values.shape}".encode())
+        digest.update(np.where(np.isnan(values), np.nan, values).astype("<f8").tobytes())
+    return digest.hexdigest()
