@@ -38,3 +38,8 @@ def gap(one, other):
     """The largest difference between two curves."""
     names = ("Q", "R", "v", "eps_g")
     return np.max([np.abs(np.asarray(getattr(one, n)) - getattr(other, n)).max() for n in names])
+
+
+def finite_difference(f, h=1e-4):
+    """f′(0) from the right, to second order: many states have no left side."""
+    return float(4 * f(h) - f(2 * h) - 3 * f(0.0)) / (2 * h)

@@ -1,11 +1,13 @@
 """Curves and slopes computed by other means, met with default settings."""
 
+import diffrax
 import jax
 import numpy as np
 import pytest
 from cases import references
 
 import jaxscm as scm
+from jaxscm.activations import swish
 
 CASES = references()
 
@@ -27,12 +29,39 @@ def test_curve(name):
         np.testing.assert_allclose(getattr(curve, quantity), expected, 0, CASES[name]["tolerance"])
 
 
-@named(lambda case: case.get("wrt") == "eta")
-def test_slope_with_respect_to_eta(name):
+def final_error(name, **options):
+    """As a function of the case's parameter, and the point at which its slope is known."""
     scenario, start, alpha = problem(name)
-    slope = jax.grad(lambda eta: scm.solve(scenario.replace(eta=eta), start, alpha).eps_g[-1])
+
+    def error(value):
+        changed = {"eta": value} if CASES[name]["wrt"] == "eta" else {"student": swish(value)}
+        return scm.solve(scenario.replace(**changed), start, alpha, **options).eps_g[-1]
+
+    return error, scenario.eta if CASES[name]["wrt"] == "eta" else scenario.student.beta
+
+
+def assert_slope(slope, name, tolerance=None):
     expected = CASES[name]["expected"]["slope"]
-    assert slope(scenario.eta) == pytest.approx(expected, rel=CASES[name]["tolerance"], abs=0)
+    assert slope == pytest.approx(expected, rel=tolerance or CASES[name]["tolerance"], abs=0)
+
+
+@named(lambda case: case["group"] == "gradient")
+def test_slope_with_default_settings(name):
+    error, value = final_error(name)
+    assert_slope(jax.grad(error)(value), name)
+
+
+@named(lambda case: case["group"] == "gradient")
+def test_slope_in_forward_mode(name):
+    error, value = final_error(name, adjoint=diffrax.ForwardMode())
+    assert_slope(jax.jacfwd(error)(value), name)
+
+
+@pytest.mark.parametrize("adjoint", [None, diffrax.RecursiveCheckpointAdjoint()])
+@named(lambda case: case["group"] == "gradient" and case["scenario"]["student"] == "erf")
+def test_slopes_past_a_plateau_survive_a_loose_tolerance(name, adjoint):
+    error, value = final_error(name, rtol=1e-5, adjoint=adjoint)
+    assert_slope(jax.grad(error)(value), name, 1e-3)
 
 
 def test_no_reference_case_is_missing():

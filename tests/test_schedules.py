@@ -67,15 +67,34 @@ def test_at_small_eta_a_schedule_only_changes_the_clock(eta, integral):
     assert gap(scheduled, scm.solve(scenario("erf"), START, list(map(integral, ALPHA)))) < 1e-7
 
 
-def test_gradients_reach_a_switch_time_and_the_values():
-    def scheduled(switch, before, after):
-        eta = piecewise_constant([switch], [before, after])
-        return scm.solve(erf(eta), START, ALPHA).eps_g[-1]
+SWITCHES = {
+    "built in": lambda switch, before, after: piecewise_constant([switch], [before, after]),
+    "undeclared": lambda switch, before, after: lambda t: jnp.where(t / switch < 1, before, after),
+    "declared as a plain number": lambda switch, before, after: scm.Schedule(
+        lambda t: before + (after - before) * (1 + jnp.sign(t - switch)) / 2, jumps=[33]
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SWITCHES)
+def test_gradients_reach_a_switch_time_and_the_values(kind):
+    def scheduled(*numbers):
+        return scm.solve(erf(SWITCHES[kind](*numbers)), START, ALPHA).eps_g[-1]
 
     point, step = np.array([33.0, 1.0, 0.2]), np.array([1e-2, 1e-4, 1e-4])
     ends = [[in_two_runs(*point + side * h).eps_g[-1] for h in np.diag(step)] for side in (1, -1)]
     slopes = jax.grad(scheduled, argnums=(0, 1, 2))(*point)
     np.testing.assert_allclose(slopes, np.subtract(*ends) / (2 * step), rtol=1e-4)
+
+
+@pytest.mark.parametrize("transform", [jax.grad, lambda f: jax.grad(jax.jit(f))])
+def test_a_jump_that_moves_unseen_gives_a_warning(transform):
+    def rate(period, factor):
+        return scm.Schedule(lambda t: factor ** jnp.floor(t / period))(25)
+
+    with pytest.warns(scm.AccuracyWarning, match="leaves their motion out"):
+        transform(lambda period: rate(period, 0.5))(10.0)
+    assert transform(lambda factor: rate(10, factor))(0.5) == 1
 
 
 def test_a_traced_schedule_that_turns_negative_is_bad_input():

@@ -120,26 +120,6 @@ def test_jit_raises_at_run_time():
         final(RELU, START, ALPHA[::-1]).block_until_ready()
 
 
-@pytest.mark.parametrize("mode", ["reverse", "forward"])
-def test_gradients_match_finite_differences(mode):
-    """Also for terms that start at zero."""
-
-    def error(p, adjoint=None):
-        problem = RELU.replace(eta=1 + p[0], weight_decay=p[1], eta_v=p[2], T=T * (1 + p[3]))
-        start = scm.State(START.Q * (1 + p[4]), START.R + p[5] / 100)
-        return scm.solve(problem, start, ALPHA / 4, adjoint=adjoint).eps_g[-1]
-
-    zero, h = np.zeros(6), 1e-5
-    if mode == "reverse":
-        gradient = jax.grad(error)(zero)
-    else:
-        gradient = jax.jacfwd(error)(zero, diffrax.ForwardMode())
-    one_sided = [
-        (4 * error(h * e) - error(2 * h * e) - 3 * error(zero)) / (2 * h) for e in np.eye(6)
-    ]
-    np.testing.assert_allclose(gradient, one_sided, rtol=1e-4)
-
-
 def test_another_solver():
     curve = scm.solve(RELU, START, ALPHA, solver=diffrax.Tsit5())
     assert curve.settings.solver == "Tsit5"

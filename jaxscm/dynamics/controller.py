@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxscm._precision import epsilon
+from jaxscm._types import Scalar
 from jaxscm.dynamics.jumps import Jumps
 from jaxscm.dynamics.trail import Trail
 
@@ -27,7 +28,7 @@ _STEPS_PER_ITERATION = 5
 
 
 class _Stiffness(NamedTuple):
-    radius: Float[Array, ""]
+    radius: Scalar
     mode: Rows
     due_in: Int[Array, ""]
 
@@ -39,15 +40,15 @@ class Chatter(NamedTuple):
     get stuck on such a jump. Loosening the tolerance lets it finish, and is reported as an error.
     """
 
-    now: Float[Array, ""]
-    worst: Float[Array, ""]
+    now: Scalar
+    worst: Scalar
 
     def after(self, kept: Array) -> "Chatter":
         now = jnp.maximum(self.now + jnp.where(kept, -0.2, 1), 0)
         return Chatter(now, jnp.maximum(self.worst, now))
 
     @property
-    def slack(self) -> Float[Array, ""]:
+    def slack(self) -> Scalar:
         """Zero for smooth rates. Otherwise it grows from 1e-12 to 1e-3."""
         return jnp.where(
             self.worst > 100, jnp.minimum(10 ** ((self.worst - 460) / 30), MOST_SLACK), 0
@@ -86,9 +87,10 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     rtol: float
     atol: float
     norm: Callable[[Any], Array]
-    beginning: Float[Array, ""]
-    largest: Float[Array, ""]  # Of any overlap.
-    longest: Float[Array, ""] | None  # Of any step.
+    beginning: Scalar
+    first_step: Scalar
+    largest: Scalar  # Of any overlap.
+    longest: Scalar | None  # Of any step.
     jumps: Jumps | None
     field: Callable[[Any, Rows, Any], Rows] = eqx.field(static=True)
     reach: float | None = eqx.field(static=True)
@@ -147,8 +149,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
             stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
         if self.reach is not None:
             stiffness = self._track(*jax.lax.stop_gradient((start, y, args, stiffness)))
-            cap = self._early_cap(start, stiffness.radius, error_order)
-            step = jnp.minimum(step, jnp.minimum(self.reach / stiffness.radius, cap))
+            step = jnp.minimum(step, self._cap(start, self.reach, stiffness.radius, error_order))
             chatter = chatter.after(keep) if self.may_chatter else chatter
         # Divergence is usually exponential growth, which would "succeed" up to 1e308.
         lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * start + 1e-30)
@@ -158,14 +159,15 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         end = start + step if self.jumps is None else self.jumps.shorten(start, start + step)
         return keep, start, end, jumped, ControllerState(control, stiffness, chatter, trail), result
 
-    def _early_cap(self, t: Any, radius: Float[Array, ""], error_order: Any) -> Float[Array, ""]:
-        """A run may start at rest while its derivatives relax, unseen by the error control.
-
-        Steps that grow with the time elapsed follow each mode for as long as it matters.
-        """
-        elapsed = jax.lax.stop_gradient(t) - self.beginning
-        growth = 3 * self.rtol ** (1 / error_order)
-        return growth * (elapsed + 3 / radius)
+    def _cap(self, t: Any, reach: float, radius: Scalar, error_order: Any) -> Scalar:
+        t = jax.lax.stop_gradient(t)
+        # A run may start at rest while its derivatives relax, unseen by the error control. Steps
+        # that grow with the time elapsed follow each mode for as long as it matters.
+        early = 3 * self.rtol ** (1 / error_order) * (t - self.beginning + 3 / radius)
+        # At a kinked unit of zero norm the radius is infinite, though the run goes on from there.
+        return jnp.maximum(
+            jnp.minimum(reach / radius, early), 16 * epsilon() * (t + self.first_step)
+        )
 
     def _track(self, t: Any, y: Rows, args: Any, stiffness: _Stiffness) -> _Stiffness:
         def iterate(last: _Stiffness) -> _Stiffness:

@@ -236,6 +236,7 @@ def _run(
             atol=plan.atol,
             norm=optimistix.max_norm,  # Not the mean: in a wide network, few entries may move.
             beginning=jax.lax.stop_gradient(t0),
+            first_step=first_step,
             largest=largest,
             longest=longest,
             jumps=jumps,
