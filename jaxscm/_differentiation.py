@@ -28,28 +28,59 @@ def no_tangent(tree: Any) -> Any:
     return jax.tree.map(lambda _: None, tree)
 
 
-def in_either_mode(forward: Function, reverse: Function | None = None) -> Function:
-    """One function from two forms of it, each of which allows one mode of differentiation.
+def in_the_faster_mode(forward: Function, reverse: Function) -> Function:
+    """For `jax.grad`, from two forms of a function that allow one mode of differentiation each."""
+    function = eqx.filter_custom_vjp(lambda inputs: _batched_like(inputs, forward(inputs)))
 
-    For a few numbers, the whole Jacobian is computed in forward mode. Any mode can then use it.
-    """
-    function = eqx.filter_custom_jvp(lambda inputs: forward(inputs))
+    @function.def_fwd
+    def record(perturbed: Any, inputs: Any) -> Any:
+        moving, fixed = eqx.partition(inputs, perturbed)
+        few = sum(map(jnp.size, jax.tree.leaves(moving))) <= FEW
+        chosen = _by_jacobian(forward) if few else reverse
+        values, pull_back, rest = jax.vjp(
+            lambda moving: chosen(eqx.combine(moving, fixed)), moving, has_aux=True
+        )
+        return _batched_like(inputs, (values, rest)), (values, pull_back)
+
+    @function.def_bwd
+    def replay(recorded: Any, cotangents: Any, perturbed: Any, inputs: Any) -> Any:
+        values, pull_back = recorded
+        filled = jax.tree.map(
+            lambda x, given: jnp.zeros_like(x) if given is None else given, values, cotangents[0]
+        )
+        return pull_back(filled)[0]
+
+    return function
+
+
+def _by_jacobian(forward: Function) -> Function:
+    """Computes the whole Jacobian in forward mode, which any mode can then use, to any order."""
+    function = eqx.filter_custom_jvp(lambda inputs: _batched_like(inputs, forward(inputs)))
 
     @function.def_jvp
     def rule(primals: Any, tangents: Any) -> Any:
         [inputs], [changes] = primals, tangents
+        (values, jacobian), rest = _by_jacobian(_with_jacobian(forward, changes))(inputs)
         flat = ravel_pytree(changes)[0]
-        if reverse is not None and len(flat) > FEW:
-            moving, fixed = split_moving(inputs, changes)
-            values, change, rest = jax.jvp(
-                lambda moving: reverse(eqx.combine(moving, fixed)), [moving], [changes], True
-            )
-        else:
-            (values, jacobian), rest = in_either_mode(_with_jacobian(forward, changes))(inputs)
-            change = jax.tree.map(lambda columns: full_dot(columns, flat), jacobian)
-        return (values, rest), (change, no_tangent(rest))
+        change = jax.tree.map(lambda columns: full_dot(columns, flat), jacobian)
+        return _batched_like(inputs, (values, rest)), (change, no_tangent(rest))
 
     return function
+
+
+def _batched_like(inputs: Any, outputs: Any) -> Any:
+    """The same outputs, which `vmap` now batches on their first axis if it batches any input.
+
+    JAX assumes, unchecked, that a function and its rule agree in this. XLA removes the `where`.
+    """
+    either = jnp.any(
+        jnp.array([jnp.any(leaf) for leaf in jax.tree.leaves(inputs) if _is_number(leaf)])
+    )
+    return jax.tree.map(lambda x: jnp.where(either, x, x), outputs)
+
+
+def _is_number(leaf: Array) -> bool:
+    return not jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
 
 
 def _with_jacobian(function: Function, changes: Any) -> Function:

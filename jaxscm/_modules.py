@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from jaxscm._inputs import Verdict, show
@@ -13,6 +14,19 @@ from jaxscm._inputs import Verdict, show
 Module = TypeVar("Module", bound=eqx.Module)
 
 _passed: weakref.WeakValueDictionary[int, eqx.Module] = weakref.WeakValueDictionary()
+
+
+class FunctionModule(eqx.Module):
+    """Hashed by its numbers, so that `jax.jit` takes it as it takes any function."""
+
+    def __hash__(self) -> int:
+        leaves, structure = jax.tree.flatten(self)
+        values = ((np.asarray(x) + 0.0).tobytes() if _is_known(x) else id(x) for x in leaves)
+        return hash((structure, *values))
+
+
+def _is_known(leaf: Any) -> bool:
+    return eqx.is_inexact_array(leaf) and not isinstance(leaf, jax.core.Tracer)
 
 
 def parameters(module: eqx.Module) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def main() -> None:
     named = sorted(map(at_its_best, arguments.rivals), key=lambda curve: curve.eps_g[-1])
     curves = {"designed": best} | {curve.scenario.student.name: curve for curve in named}
     runs = {
-        name: scm.simulate(curves[name].scenario, START, ALPHA[::4], dim=arguments.dim, runs=16)
+        name: scm.simulate(curves[name].scenario, START, ALPHA[::5], dim=arguments.dim, runs=16)
         for name in [*list(curves)[:2], *({"relu"} & set(list(curves)[2:]))]
     }
 

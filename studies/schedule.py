@@ -11,7 +11,7 @@ import jaxscm as scm
 START = scm.State(Q=np.diag([0.1, 0.25, 0.4]), R=0.05 * np.eye(3))
 ALPHA = np.linspace(0, 150, 301)
 # The best rate changes quickly only at the two ends.
-KNOTS = np.r_[0:5:1, 5:145:5, 145:151:1]
+KNOTS = np.r_[0:5:1, 5:135:5, 135:151:1]
 
 
 def run(eta: object, throw: bool = True) -> scm.Curve:

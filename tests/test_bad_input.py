@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from cases import ALPHA, START, scenario
 
@@ -129,6 +130,23 @@ MISTAKES = {
     "variance is negative": lambda: scm.hermite_coefficients("erf", 3, -1),
     "dim must be a whole number from 5": lambda: scm.random_start(3, EYE, dim=4, key=0),
     "K must be a whole number": lambda: scm.saad_solla_start(10**9, 2, key=0),
+    "Unknown parameter 'student.bta'. Did you mean 'student.beta'": lambda: scm.sensitivity(
+        scenario("swish"), START, ALPHA, "student.bta"
+    ),
+    "teacher is erf, which has no named": lambda: scm.sensitivity(ERF, START, ALPHA, ["teacher"]),
+    "wrt must be a name": lambda: scm.sensitivity(ERF, START, ALPHA, []),
+    "wrt covers 10,000 numbers": lambda: scm.sensitivity(*wide(100), ALPHA, "T"),
+    "Unknown value of `of`": lambda: scm.functional_derivative(ERF, START, ALPHA, of="pupil"),
+    "spacing must be": lambda: scm.functional_derivative(ERF, START, ALPHA, spacing=0),
+    "optimizer must come from a call": lambda: scm.optimize(jnp.square, 1.0, optax.adam),
+    "no float to train": lambda: scm.optimize(jnp.square, 1, optax.adam(1)),
+    "params contains NaN": lambda: scm.optimize(jnp.sum, [1.0, math.nan], optax.adam(1)),
+    "must return one number": lambda: scm.optimize(jnp.square, np.ones(2), optax.adam(1)),
+    "history would pass": lambda: scm.optimize(jnp.sum, np.ones(100), optax.adam(1), 10**6),
+    "Expected the Curve": lambda: scm.objectives.final_log_error(np.ones(3)),
+    "A Spline takes 4 to 129": lambda: scm.activations.Spline([1, 2]),
+    "weight for each of 2 parts": lambda: scm.activations.Mixture(["relu", "erf"], [1]),
+    "cannot be normalized": lambda: scm.trainable.normalized("hermite:2"),
     "transpose them": lambda: scm.overlaps(np.ones((5, 2)), np.ones((5, 3))),
 }
 

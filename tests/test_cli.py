@@ -174,3 +174,16 @@ def test_simulate_reads_the_same_file_as_solve(tmp_path, capsys):
     np.testing.assert_allclose(runs.R.mean(axis=0), curve.R, atol=0.2)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert main(["simulate", "a.toml", "--dim", "3"]) == 2
+
+
+def test_a_saved_activation_and_schedule_can_be_simulated(capsys):
+    student, eta = scm.trainable.spline("gelu"), scm.schedules.piecewise_constant([1], [0.3, 0.1])
+    scm.save("g.nc", student)
+    scm.save("eta.nc", eta)
+    flags = ["--alpha-max", "2", "--points", "3", "--dim", "100", "--runs", "2", "--out", "run.nc"]
+    assert main(["simulate", "--student", "g.nc", "--eta", "eta.nc", *flags]) == 0
+    problem = scm.load("run.nc").scenario
+    assert problem.student == problem.teacher == student
+    assert problem.eta == eta
+    assert main(["solve", "--student", "eta.nc"]) == 2
+    assert "eta.nc does not hold an activation" in capsys.readouterr().err

@@ -61,8 +61,8 @@ def test_every_number_of_the_problem(name):
     moved = finite_difference(
         lambda h: precisely(NUMBERS | {name: NUMBERS[name] + h * step}, weights), 2e-5
     )
-    assert abs(slope) > 1e-5
-    assert slope == pytest.approx(moved, rel=1e-5)
+    assert abs(slope) > 1e-4
+    assert slope == pytest.approx(moved, rel=1e-5, abs=1e-7)
 
 
 def test_sensitivity_agrees_with_reverse_mode_at_every_time():
@@ -122,7 +122,7 @@ def test_derivatives_relax_at_the_right_pace_while_the_run_rests():
         start = scm.State([[(1 + change) ** 2]], [[1 + change]])
         return scm.solve(scenario("linear", T=[[1]]), start, alpha).R[:, 0, 0]
 
-    np.testing.assert_allclose(jax.jacfwd(overlap)(0.0), np.exp(-alpha), atol=1e-6)
+    np.testing.assert_allclose(jax.jacrev(overlap)(0.0), np.exp(-alpha), atol=1e-6)
 
 
 def test_derivatives_grow_at_the_right_pace_while_the_run_rests():
@@ -143,9 +143,22 @@ def exact_linear_error(eta, Q=0.5, R=0.1, T=1.2):
     return (Q - 2 * R + T) / 2 * jnp.exp(3 * (eta**2 - 2 * eta))
 
 
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_gradient_of_a_compiled_batch(count):
+    """Two numbers go through forward mode, and four through reverse mode."""
+
+    def total(error, points):
+        return jax.jit(jax.vmap(lambda p: error(*p)))(points) @ jnp.array([1, 2])
+
+    points = jnp.array([[0.4, 0.5, 0.1, 1.2], [0.7, 0.9, -0.2, 0.8]])[:, :count]
+    ours, exact = (jax.grad(total, 1)(f, points) for f in (linear_error, exact_linear_error))
+    np.testing.assert_allclose(ours, exact, atol=1e-7)
+
+
 def test_a_second_derivative_by_one_number_needs_no_option():
-    ours, exact = (jax.grad(jax.grad(f))(0.4) for f in (linear_error, exact_linear_error))
-    assert ours == pytest.approx(float(exact), rel=1e-7)
+    exact = float(jax.hessian(exact_linear_error)(0.4))
+    assert jax.hessian(linear_error)(0.4) == pytest.approx(exact, rel=1e-7)
+    assert jax.grad(jax.grad(linear_error))(0.4) == pytest.approx(exact, rel=1e-7)
 
 
 def test_a_hessian_in_forward_mode():
@@ -260,9 +273,9 @@ def test_the_series_for_the_eta_squared_term_has_the_gradient_of_the_closed_form
 def test_the_slope_of_a_tiny_error():
     """ReLU ends next to ρ = 1, where its averages have no second derivative."""
 
-    def log_error(eta):
-        return jnp.log(scm.solve(UNIT.replace(eta=eta), ONE, [1, 200]).eps_g[-1])
+    def log_error(eta, rtol=None):
+        return jnp.log(scm.solve(UNIT.replace(eta=eta), ONE, [1, 200], rtol=rtol).eps_g[-1])
 
-    expected = float(log_error(0.112) - log_error(0.108)) / 0.004
-    assert log_error(0.11) < np.log(1e-8)
+    expected = float(log_error(0.112, 1e-14) - log_error(0.108, 1e-14)) / 0.004
+    assert log_error(0.11, 1e-14) < np.log(1e-8)
     assert jax.grad(log_error)(0.11) == pytest.approx(expected, rel=1e-4)

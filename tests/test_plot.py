@@ -89,3 +89,34 @@ def test_a_simulation_is_its_mean_in_a_band_of_one_standard_deviation(curve, run
     np.testing.assert_allclose(edges, [mean[4] - spread[4], mean[4] + spread[4]])
     Q, R, _ = scm.plot.overview(runs).axes
     assert (len(Q.collections), len(R.collections)) == (3, 4)
+
+
+def test_activations_and_schedules():
+    ax = scm.plot.activation(["relu", scm.trainable.spline("gelu"), scm.activations.swish(2)])
+    assert legend(ax) == ["relu", "Spline", "swish(beta=2)"]
+    x, y = ax.lines[0].get_data()
+    np.testing.assert_array_equal(y, np.maximum(x, 0))
+
+    ax = scm.plot.schedule([scm.schedules.piecewise_constant([40], [1, 0.2]), 0.5])
+    assert legend(ax)[1] == "constant 0.5"
+    alpha, eta = ax.lines[0].get_data()
+    assert alpha[eta == 0.2].min() - alpha[eta == 1].max() < 1e-3
+    assert ax.get_ylim()[0] <= 0
+
+
+def test_sensitivity_names_a_few_entries_and_groups_many(curve):
+    slopes = {"eta": 2 * curve.eps_g, "start.R": curve.R, "student.beta": curve.eps_g}
+    ax = scm.plot.sensitivity(scm.Sensitivity(slopes, curve), relative=True)
+    assert legend(ax)[:3] == [r"$\eta$", "$R_{1,1}(0)$", "$R_{1,2}(0)$"]
+    np.testing.assert_allclose(ax.lines[1].get_ydata(), 2)
+    ax = scm.plot.sensitivity(scm.Sensitivity(slopes | {"T": curve.Q, "start.v": curve.v}, curve))
+    assert legend(ax) == [r"$\eta$", "$R(0)$", "student.beta", "$T$", "$v(0)$"]
+
+
+def test_a_functional_derivative_and_the_losses():
+    x = jnp.linspace(-1, 1, 5)
+    ax = scm.plot.functional_derivative(scm.FunctionalDerivative(x, x**3, "teacher"))
+    np.testing.assert_array_equal(ax.lines[1].get_ydata(), x**3)
+    assert "g^*" in ax.get_ylabel()
+    for losses, scale in ((10**x, "log"), (x, "linear")):
+        assert scm.plot.losses(scm.Optimization(0, 0, losses, x, {})).get_yscale() == scale

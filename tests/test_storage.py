@@ -10,6 +10,7 @@ import xarray
 from cases import ALPHA, DATA, START, references, scenario
 
 import jaxscm as scm
+from jaxscm.activations import Mixture, Spline
 
 
 @pytest.fixture
@@ -150,7 +151,7 @@ def test_a_copy_through_xarray_loads_unless_a_number_changed(curve, saved):
 
 @pytest.mark.parametrize(
     ("attributes", "message"),
-    [({"format_version": 2}, "upgrade jaxscm"), ({"format": "other"}, "not a jaxscm curve")],
+    [({"format_version": 2}, "upgrade jaxscm"), ({"format": "other"}, "not a jaxscm result")],
 )
 def test_a_foreign_file_is_refused(curve, tmp_path, attributes, message):
     scm.to_dataset(curve).assign_attrs(attributes).to_netcdf(tmp_path / "a.nc", engine="h5netcdf")
@@ -184,3 +185,40 @@ def test_a_method_and_a_custom_schedule_in_format_version_1_still_open(tmp_path)
     np.testing.assert_allclose(curve.Q, references()["tanh-eta"]["expected"]["Q"], atol=1e-4)
     with pytest.raises(ValueError, match=r"scenario.replace\(eta=...\)"):
         scm.solve(curve.scenario, curve.start, curve.alpha)
+
+
+DESIGNED = {
+    "activation": Mixture(["elu:0.5", Spline([0, 0.25, 1, 3], span=3), "hermite:0,1"], [1, 2, -1]),
+    "schedule": scm.schedules.piecewise_linear([0, 10, 40], [0.5, 1.25, 0.1]),
+}
+
+
+@pytest.mark.parametrize("kind", DESIGNED)
+def test_a_function_comes_back_whole_now_and_from_format_version_1(kind, tmp_path):
+    scm.save(tmp_path / "f.nc", DESIGNED[kind])
+    for path in (tmp_path / "f.nc", DATA / "formats" / f"{kind}-v1.nc"):
+        assert_same(scm.load(path), DESIGNED[kind])
+    scm.save(tmp_path / "f.csv", DESIGNED[kind])
+    points, values = np.loadtxt(tmp_path / "f.csv", delimiter=",", skiprows=1).T
+    np.testing.assert_array_equal(values, DESIGNED[kind](points))
+
+
+def test_a_curve_keeps_its_designed_activation(curve, tmp_path):
+    changed = dataclasses.replace(curve, scenario=scenario(DESIGNED["activation"]))
+    scm.save(tmp_path / "run.nc", changed)
+    assert_same(scm.load(tmp_path / "run.nc"), changed)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (Mixture(["relu", jnp.arctan]), "files hold no code"),
+        (scm.Schedule(jnp.cos), "files hold no code"),
+        (jnp.tanh, "Cannot save a"),
+        (jax.tree.map(jnp.negative, DESIGNED["schedule"]), "not ascending"),
+    ],
+)
+def test_a_function_that_would_not_load_is_not_saved(function, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        scm.save(tmp_path / "f.nc", function)
+    assert not list(tmp_path.iterdir())

@@ -2,16 +2,16 @@
 
 import abc
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxscm._modules import FunctionModule
 from jaxscm._precision import dtype, epsilon
 
 
-class AbstractActivation(eqx.Module):
+class AbstractActivation(FunctionModule):
     """An activation g. Call it on any array; its parameters are traced leaves.
 
     `name` labels it, and `kinks` lists the points where g or a derivative of g jumps.

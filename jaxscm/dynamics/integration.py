@@ -11,7 +11,7 @@ import optimistix
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxscm._batching import bounded_vmap
-from jaxscm._differentiation import in_either_mode, nan_unless
+from jaxscm._differentiation import in_the_faster_mode, nan_unless
 from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
 from jaxscm.activations.custom import Activation
@@ -109,7 +109,7 @@ def integrate(
         return lambda inputs: _trajectory(replace(plan, adjoint=adjoint), *inputs)
 
     if plan.adjoint is None:
-        trajectory = in_either_mode(using(diffrax.ForwardMode()), using(_checkpointed(start)))
+        trajectory = in_the_faster_mode(using(diffrax.ForwardMode()), using(_checkpointed(start)))
     else:
         trajectory = using(plan.adjoint)
     (over_time, final), run = trajectory((scheme, scenario, start, alpha, until, valid))

@@ -69,7 +69,7 @@ def solve(
         progress: show a progress bar.
         solver: an adaptive diffrax solver; `Dopri8` by default.
         adjoint: how diffrax differentiates. `jax.jacfwd` and `jax.jvp` need
-            `diffrax.ForwardMode()` for more than three numbers; all else works by default.
+            `diffrax.ForwardMode()`; see docs/gradients.md.
 
     Raises:
         ValueError: for bad input, before anything is compiled.

@@ -86,10 +86,10 @@ def function_label(function: Any) -> str:
 
 def parameter_label(path: str, index: tuple[int, ...] = ()) -> str:
     """Units count from 1, as in the other plots. Other entries keep their Python index."""
-    units = ",".join(str(n + 1) for n in index)
+    units = "_{" + ",".join(str(n + 1) for n in index) + "}" if index else ""
     if path in ("T", "start.Q", "start.R", "start.v", "teacher_v"):
         symbol = "u" if path == "teacher_v" else path[-1]
-        return f"${symbol}_{{{units}}}{'(0)' if '.' in path else ''}$"
+        return f"${symbol}{units}{'(0)' if '.' in path else ''}$"
     if path in _SYMBOLS:
         return f"${_SYMBOLS[path]}$"
     return f"{path}{list(index)}" if index else path

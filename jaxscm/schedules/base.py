@@ -2,18 +2,18 @@
 
 import abc
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._inputs import Verdict
+from jaxscm._modules import FunctionModule
 from jaxscm._precision import dtype
 from jaxscm._types import Scalar
 
 MAX_JUMPS = 10_000
 
 
-class AbstractSchedule(eqx.Module):
+class AbstractSchedule(FunctionModule):
     """A learning rate η(α). Call it on any array of times; its parameters are traced leaves.
 
     `name` labels it, and `jumps` lists the times at which η or its slope jumps.
