@@ -1,4 +1,4 @@
-"""Run the notebooks, and the Python, TOML and `jaxscm` examples in the README and docs/."""
+"""Run the notebooks, the studies, and the Python, TOML and `jaxscm` examples in the README and docs/."""
 
 import os
 import re
@@ -33,12 +33,22 @@ def run_notebook(path: Path, folder: Path) -> None:
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
 
 
+def run_studies(folder: Path) -> None:
+    """In a short form, since in full they take a quarter of an hour."""
+    for name, flags in (("activation", ["--rivals", "relu"]), ("schedule", [])):
+        script = ROOT / "studies" / f"{name}.py"
+        short = ["--steps", "2", "--dim", "100", *flags]
+        subprocess.run([sys.executable, script, *short], cwd=folder, check=True)
+
+
 def main() -> None:
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")):
         print(f"Running {path.relative_to(ROOT)}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             (run_page if path.suffix == ".md" else run_notebook)(path, Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        run_studies(Path(folder))
 
 
 if __name__ == "__main__":

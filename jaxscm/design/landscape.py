@@ -14,7 +14,7 @@ from jaxscm._precision import dtype, full_dot
 from jaxscm.dynamics.curve import Status
 from jaxscm.dynamics.watch import Failure, Watch, watching
 
-NOT_FINITE = "the loss or its gradient is not finite"
+NOT_FINITE = "the loss or its gradient is not finite (as when a target error is not reached)"
 INACCURATE = (
     "the averages lose accuracy (declare any kinks, raise `resolution` or the order of `method`, "
     "or give `method` a looser tolerance)"
