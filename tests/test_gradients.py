@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import ALPHA, START, T, finite_difference, scenario
+from scipy.integrate import solve_ivp
 
 import jaxscm as scm
 from jaxscm.activations import elu, swish
@@ -273,9 +274,27 @@ def test_the_series_for_the_eta_squared_term_has_the_gradient_of_the_closed_form
 def test_the_slope_of_a_tiny_error():
     """ReLU ends next to ρ = 1, where its averages have no second derivative."""
 
-    def log_error(eta, rtol=None):
-        return jnp.log(scm.solve(UNIT.replace(eta=eta), ONE, [1, 200], rtol=rtol).eps_g[-1])
+    def exact(eta):
+        """In a = R − 1 and b² = Q − R², which leave no cancellation."""
 
-    expected = float(log_error(0.112, 1e-14) - log_error(0.108, 1e-14)) / 0.004
-    assert log_error(0.11, 1e-14) < np.log(1e-8)
-    assert jax.grad(log_error)(0.11) == pytest.approx(expected, rel=1e-4)
+        def rates(_, y):
+            a, b = y[0], np.sqrt(y[1])
+            sin, cos = np.sin(angle := np.arctan2(b, 1 + a)), np.cos(angle)
+            kicks = (a * a + b * b) / 2 + (2 * ((1 + a) * angle - b) - angle + sin * cos) / (
+                2 * np.pi
+            )
+            dR = -a / 2 - (angle - sin * cos) / (2 * np.pi)
+            return eta * dR, eta * (b * sin**2 / np.pi - b * b) + eta**2 * kicks
+
+        a, square = solve_ivp(rates, [0, 200], [-0.9, 0.24], "DOP853", rtol=1e-12, atol=1e-24).y[
+            :, -1
+        ]
+        bend = (1 + a) * np.arctan2(square**0.5, 1 + a) - square**0.5
+        return np.log((a * a + square) / 4 + bend / (2 * np.pi))
+
+    def log_error(eta):
+        return jnp.log(scm.solve(UNIT.replace(eta=eta), ONE, [200], rtol=1e-13).eps_g[-1])
+
+    assert exact(0.11) < np.log(1e-9)
+    expected = (exact(0.1101) - exact(0.1099)) / 2e-4
+    assert jax.grad(log_error)(0.11) == pytest.approx(expected, rel=1e-5)
