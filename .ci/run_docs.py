@@ -1,4 +1,4 @@
-"""Run the notebooks, the studies, and the Python, TOML and `jaxscm` examples in the README and docs/."""
+"""Run the notebooks, the studies, and the examples in the README and docs/."""
 
 import os
 import re
