@@ -53,8 +53,10 @@ def covariances_on_a_line(
     fixed = jax.lax.stop_gradient(row := A[:, :, 0])
     row += fixed / jnp.maximum(jnp.linalg.norm(fixed, axis=-1, keepdims=True), 1) - fixed
     first, second = (_powers(row[..., axis, None], np.arange(order)) for axis in (0, 1))
-    inner = jnp.einsum("ijpq,ijq->ijp", spread[:, None] * G, second, precision=FULL)
-    return jnp.sum(inner * first, axis=-1)
+    # In this form reverse mode needs no sum over a broadcast axis, which XLA does slowly.
+    monomials = jnp.einsum("ijp,ijq->ijpq", first, second, precision=FULL)
+    terms = jnp.stack([row * G for row in monomials])
+    return jnp.einsum("ijpq,ipq->ij", terms, spread, precision=FULL)
 
 
 @functools.lru_cache(maxsize=8)
@@ -124,8 +126,7 @@ def _overlap_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 @jax.custom_jvp
 def _carried(G: Degrees, A: Couplings) -> Degrees:
     """The coefficients of G's conditional mean on the other plane."""
-    by_degree, by_q = _damping(A[0, 0], A[1, 1], len(G))
-    return G * by_degree[:, None, None] * by_q
+    return G * _damping(A[0, 0], A[1, 1], len(G))
 
 
 @_carried.defjvp
@@ -138,10 +139,15 @@ def _carried_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _damping(larger: Array, smaller: Array, order: int) -> tuple[Array, Array]:
+def _damping(larger: Array, smaller: Array, order: int) -> Degrees:
     n, q = np.arange(order)[:, None], _by_parity(order)[..., None]
     ratio = smaller / jnp.where(larger > 0, larger, 1)
-    return jax.lax.optimization_barrier((_powers(larger, n), _powers(ratio, q)))
+    by_q = _powers(ratio, q)
+    # A loop makes XLA store the result, which it would otherwise compute anew for each use.
+    halves = jax.lax.map(
+        lambda half: half[:, None, None] * by_q, _powers(larger, n).reshape(2, order // 2, -1)
+    )
+    return halves.reshape(order, *by_q.shape)
 
 
 @_damping.defjvp
