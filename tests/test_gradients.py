@@ -219,6 +219,26 @@ def test_the_parameters_of_both_activations(kind):
         assert slope == pytest.approx(float(ends[0] - ends[1]) / 2e-3, rel=1e-4)
 
 
+def test_a_spline_that_is_straight_so_far_is_sampled_as_finely_as_its_knots():
+    """On a grid that suits its values alone, a zigzag is mistaken for a slow wave."""
+    line = scm.trainable.spline("linear", knots=65).values
+
+    def rate(values):
+        problem = scm.Scenario(scm.activations.Spline(values), "gelu", [[1]], eta=0.5)
+        return scm.rates(problem, scm.State([[1]], [[0.4]])).Q[0, 0]
+
+    # rate = ⟨2η g′ x Δ + η² g′² Δ²⟩, here with a sum over a fine grid.
+    def directly(values):
+        x, z = np.linspace(-8, 8, 1601)[:, None], np.linspace(-8, 8, 81)
+        g = scm.activations.Spline(values)
+        value, slope = jax.jvp(g, [x], [np.ones_like(x)])
+        kick = 0.5 * slope * (scm.activations.gelu()(0.4 * x + 0.84**0.5 * z) - value)
+        weights = np.exp(-(x * x + z * z) / 2)
+        return jnp.sum(weights * (2 * x * kick + kick**2)) / weights.sum()
+
+    np.testing.assert_allclose(jax.grad(rate)(line), jax.grad(directly)(line), atol=2e-5)
+
+
 TEACHER = np.sqrt(T) @ np.eye(2, 5)
 _W = 0.3 * np.random.default_rng(1).normal(size=(2, 5))
 WEIGHTS = {

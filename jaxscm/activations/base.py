@@ -1,6 +1,7 @@
 """What every activation offers."""
 
 import abc
+import math
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,11 @@ class AbstractActivation(FunctionModule):
     def _grid(self) -> int:
         """The least resolution of any grid that samples it."""
         return 0
+
+    @property
+    def _detail(self) -> float:
+        """The shortest length over which a change of its traced parameters can vary, if known."""
+        return math.inf
 
     def _value_and_slope(
         self, x: Float[Array, "*shape"]

@@ -1,6 +1,7 @@
 """Activations whose shape can be trained, and which stay tame at large |x|."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxscm._inputs import as_array, as_positive, show
+from jaxscm._inputs import as_array, as_positive, is_traced, show
 from jaxscm._precision import full_dot
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.conversion import ActivationLike, as_activation
@@ -38,6 +39,10 @@ class Spline(NamedActivation):
     @property
     def knots(self) -> Float[np.ndarray, " knots"]:
         return np.linspace(-self.span, self.span, len(self.values))
+
+    @property
+    def _detail(self) -> float:
+        return 2 * self.span / (len(self.values) - 1) if is_traced(self.values) else math.inf
 
     def __repr__(self) -> str:
         return f"Spline(values={show(self.values)}, span={self.span:g})"
@@ -93,6 +98,10 @@ class Mixture(AbstractActivation):
     def kinks(self) -> Float[Array | np.ndarray, " kinks"]:
         kinks = [part.kinks for part in self.parts]
         return np.unique(np.concatenate(kinks)) if _are_fixed(kinks) else jnp.concatenate(kinks)
+
+    @property
+    def _detail(self) -> float:
+        return min(part._detail for part in self.parts)
 
     def _apply(self, x: Values) -> Values:
         terms = (w * part._apply(x) for w, part in zip(self.weights, self.parts, strict=True))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxscm._inputs import as_count, concrete
+from jaxscm._inputs import as_count, concrete, is_traced
 from jaxscm._precision import by_precision, dtype
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import sample, undeclared_kink
@@ -67,12 +67,24 @@ def first_resolution(
     leaves, structure = jax.tree.flatten(tuple(activations))
     values = [value for value in map(concrete, leaves) if value is not None]
     least = LADDER[0] if order is None else rung_from(max(order, _BLIND))
+    if order is None and is_exact(activations):
+        return least
+    if is_traced(leaves):  # A derivative may hold detail that the values lack.
+        least = max(least, _BLIND, rung_from(2 * grid_for_detail(activations, variance)))
     if variance is None or len(values) < len(leaves):
-        return least if is_exact(activations) and order is None else max(least, _BLIND)
+        return max(least, _BLIND)
     # Rounding the variance up makes repeated calls a cache hit.
     variance = 2 ** (math.ceil(4 * math.log2(max(variance, 0.25))) / 4)
     key = tuple((x.tobytes(), x.dtype, x.shape) for x in values)
     return max(least, _needed(structure, key, variance, dtype()))
+
+
+def grid_for_detail(activations: Sequence[AbstractActivation], variance: float | None) -> int:
+    """A resolution that aliases no spline's knots, even if the variance should double."""
+    if (detail := min(g._detail for g in activations)) == math.inf:
+        return 0
+    needed = 2 * max(variance or 2, 1) * (1.6 / detail + 1.5) ** 2
+    return min(8 * math.ceil(needed / 8), LADDER[-1])
 
 
 def rung_from(resolution: int) -> int:

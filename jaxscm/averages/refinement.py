@@ -40,6 +40,7 @@ class Request:
     resolution: int | None = None
     method: Method | None = None  # None leaves the η² term out.
     quadruples: int = 1  # How many I4 there are in one evaluation.
+    grid: int = 0  # The least resolution at which the η² term's series samples a pair.
 
     @property
     def promise(self) -> float:
@@ -51,7 +52,7 @@ class Request:
 
     def scheme(self) -> Scheme:
         assert self.resolution is not None
-        term = None if self.method is None else term_for(self.method, self.activations)
+        term = None if self.method is None else term_for(self.method, self.activations, self.grid)
         return Scheme.of(self.resolution, self.order, term)
 
 
@@ -82,6 +83,7 @@ def refine(
 
 
 def _first(asked: Request, variance: float | None, traced: bool) -> Request:
+    grid = accuracy.grid_for_detail(asked.activations, variance)
     if traced and variance is not None:
         variance *= 2  # There is no second try, and a student may outgrow its teacher.
     resolution = asked.resolution or accuracy.first_resolution(
@@ -92,7 +94,7 @@ def _first(asked: Request, variance: float | None, traced: bool) -> Request:
         aim = asked.promise / (5 if traced else 1)
         order = orders.first_order(asked.activations, variance, aim, asked.quadruples)
         method = dataclasses.replace(method, order=order)
-    return dataclasses.replace(asked, resolution=resolution, method=method)
+    return dataclasses.replace(asked, resolution=resolution, method=method, grid=grid)
 
 
 def _resolution_after(asked: Request, tried: Request, shortfall: Shortfall) -> int | None:

@@ -99,15 +99,19 @@ class ByPlanes(abc.ABC):
 @dataclass(frozen=True)
 class SeriesTerm(ByPlanes):
     order: int
+    grid: int = 0  # The resolution of the samples, if it is above `order`.
+
+    def _grid(self, f: AbstractActivation, g: AbstractActivation) -> int:
+        return max(self.order, self.grid, f._grid, g._grid)
 
     def _expand(self, f: Any, g: Any, part: Part, std: Array, cov: Scalar) -> tuple[Matrix, Any]:
-        return plane_coefficients.expand_product(f, g, part, std, cov, self.order)
+        return plane_coefficients.expand_product(f, g, part, std, cov, self.order, self._grid(f, g))
 
     def _covariances(self, F: Any, G: Any, A: Couplings, same: bool) -> Float[Array, "I J"]:
         return (contraction.covariances_on_a_line if same else contraction.covariances)(F, G, A)
 
     def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
-        return plane_coefficients.nodes(f, g, self.order)
+        return plane_coefficients.nodes(f, g, self._grid(f, g))
 
     def _quadruple_size(self) -> int:
         return self.order**2

@@ -167,13 +167,13 @@ def _closed_form(activations: Sequence[AbstractActivation]) -> ErfTerm | TwoSlop
     return None
 
 
-def term_for(method: Method, activations: Sequence[AbstractActivation]) -> AnyTerm:
+def term_for(method: Method, activations: Sequence[AbstractActivation], grid: int = 0) -> AnyTerm:
     """What computes a method that has been chosen, and whose order has been set."""
     if isinstance(method, Sobol):
         return SampledTerm(method.points)
     if isinstance(method, PairSeries):
         assert method.order is not None
-        return SeriesTerm(method.order)
+        return SeriesTerm(method.order, grid)
     exact = _closed_form(activations)
     assert exact is not None
     return exact
@@ -182,5 +182,5 @@ def term_for(method: Method, activations: Sequence[AbstractActivation]) -> AnyTe
 def finer(term: AnyTerm | None) -> AnyTerm | None:
     """A term to check this one against, or None if it is exact."""
     if isinstance(term, SeriesTerm):
-        return SeriesTerm(term.order + 2 * min(max(2, term.order // 4), 24))
+        return SeriesTerm(term.order + 2 * min(max(2, term.order // 4), 24), term.grid)
     return SampledTerm(4 * term.points) if isinstance(term, SampledTerm) else None

@@ -26,30 +26,30 @@ def expand_product(
     std: Float[Array, " 2"],
     covariance: Scalar,
     order: int,
+    grid: int,
 ) -> tuple[Matrix, Coefficients]:
     """The axes of some coordinates (u, v), and ⟨f g h_p(u) h_q(v)⟩ or the same of f′ g′."""
     if len(g.kinks) and not len(f.kinks):
-        axes, coefficients = expand_product(g, f, part, std[::-1], covariance, order)
+        axes, coefficients = expand_product(g, f, part, std[::-1], covariance, order, grid)
         return axes[:, ::-1], coefficients
     rule = _both_kinked if len(g.kinks) else _first_kinked if len(f.kinks) else _smooth
-    return rule(f, g, part, plane(std, covariance), order)
+    return rule(f, g, part, plane(std, covariance), order, grid)
 
 
 def _smooth(
-    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int
+    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, grid: int
 ) -> tuple[Matrix, Coefficients]:
-    z, basis = _even_basis(order, _grid(f, g, order))
+    z, basis = _even_basis(order, grid)
     u, v = fields.c * z[:, None], fields.s * z
     samples = _sample(f, part, fields.std[0] * (u + v)) * _sample(g, part, fields.std[1] * (u - v))
     return fields.axes, full_dot(full_dot(samples, basis.T).T, basis.T).T
 
 
 def _first_kinked(
-    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int
+    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, grid: int
 ) -> tuple[Matrix, Coefficients]:
     """u lies along the first field, so only its rule needs splitting."""
     (x, y), c, s = fields.std, fields.c, fields.s
-    grid = _grid(f, g, order)
     v, v_basis = _even_basis(order, grid)
     u, weights = (part.ravel() for part in _split_rule(grid, f.kinks / x))
     inner = _sample(g, part, y * ((c * c - s * s) * u[:, None] + 2 * c * s * v))
@@ -59,13 +59,13 @@ def _first_kinked(
 
 
 def _both_kinked(
-    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int
+    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, grid: int
 ) -> tuple[Matrix, Coefficients]:
     # The inner rule must cross the kinks steeply, so at ρ < 0 the two axes change places.
     opposed = fields.s > fields.c
     x, y = fields.std[0], jnp.where(opposed, -1, 1) * fields.std[1]
     c, s = jnp.where(opposed, fields.s, fields.c), jnp.where(opposed, fields.c, fields.s)
-    rule = functools.partial(_split_rule, _grid(f, g, order))
+    rule = functools.partial(_split_rule, grid)
     u, u_weights, v, v_weights = split_plane(f.kinks / x, g.kinks / y, c, s, rule)
     shift = s * v[:, None]
     samples = _sample(f, part, x * (c * u + shift)) * _sample(g, part, y * (c * u - shift))
@@ -74,14 +74,10 @@ def _both_kinked(
     return jnp.where(opposed, fields.axes[::-1], fields.axes), full_dot(across, along).T
 
 
-def nodes(f: AbstractActivation, g: AbstractActivation, order: int) -> int:
+def nodes(f: AbstractActivation, g: AbstractActivation, grid: int) -> int:
     """Roughly how many numbers one pair holds in memory."""
     m, n = len(f.kinks), len(g.kinks)
-    return (m * n + 1) * (m + n + 1) * len(even_rule(_grid(f, g, order))[0]) ** 2
-
-
-def _grid(f: AbstractActivation, g: AbstractActivation, order: int) -> int:
-    return max(order, f._grid, g._grid)
+    return (m * n + 1) * (m + n + 1) * len(even_rule(grid)[0]) ** 2
 
 
 def _sample(g: AbstractActivation, part: Part, x: Array) -> Array:
