@@ -32,7 +32,7 @@ def our_runs(scenario: scm.Scenario, start: scm.State, alpha: np.ndarray, with_Q
     runs: Runs = {"default": run}
     for solver, rtols in ((None, (1e-6, 1e-7, 1e-8)), (diffrax.Tsit5(), (1e-5, 1e-6, 1e-7))):
         for rtol in rtols:
-            name = f"{'Tsit5' if solver else 'Dopri8'}, rtol {rtol:.0e}"
+            name = f"{'Tsit5' if solver else 'Stabilized6'}, rtol {rtol:.0e}"
             runs[name] = functools.partial(run, solver=solver, rtol=rtol)
     return runs
 

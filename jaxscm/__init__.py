@@ -28,6 +28,7 @@ from jaxscm.schedules import Schedule
 from jaxscm.simulation.simulate import simulate
 from jaxscm.storage.dataset import to_dataset
 from jaxscm.storage.files import load, save
+from jaxscm.sweeps.sweep import sweep
 
 __all__ = [
     "AccuracyWarning",
@@ -68,6 +69,7 @@ __all__ = [
     "sensitivity",
     "simulate",
     "solve",
+    "sweep",
     "to_dataset",
     "trainable",
 ]

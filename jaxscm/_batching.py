@@ -1,10 +1,11 @@
-"""A `vmap` that falls back to a loop over chunks when it would need too much memory."""
+"""Maps that suit the device, and that loop over chunks where memory would run short."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -16,7 +17,7 @@ def bounded_vmap(function: Callable[..., Any], elements_per_item: int) -> Callab
 def in_chunks(batched: Callable[..., Any], elements_per_item: int) -> Callable[..., Any]:
     """The same for a function that takes a leading axis itself."""
     # A CPU is fastest within its cache, and a GPU when it is full.
-    budget = 2**19 if jax.default_backend() == "cpu" else 2**24
+    budget = 2**19 if on_cpu() else 2**24
 
     def mapped(*arguments: Any) -> Any:
         items = len(jax.tree.leaves(arguments)[0])
@@ -31,3 +32,28 @@ def in_chunks(batched: Callable[..., Any], elements_per_item: int) -> Callable[.
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:items], results)
 
     return mapped
+
+
+def looped_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `vmap`, but a loop on a CPU, where XLA then stores the items and vectorises each."""
+    if not on_cpu():
+        return jax.vmap(function)
+    return lambda *arguments: jax.lax.map(lambda item: function(*item), arguments)
+
+
+def summed_map(function: Callable[..., Any], elements_per_item: int) -> Callable[..., Any]:
+    """The sum of `function` over the leading axis of all arguments."""
+
+    def summed(*arguments: Any) -> Any:
+        if not on_cpu():
+            return bounded_vmap(function, elements_per_item)(*arguments).sum(axis=0)
+        # On a CPU, XLA vectorises the body of a loop, but not the terms of a fused sum.
+        term = jax.checkpoint(function, prevent_cse=False)
+        zero = jnp.zeros_like(jax.eval_shape(term, *(x[0] for x in arguments)))
+        return jax.lax.scan(lambda total, item: (total + term(*item), None), zero, arguments)[0]
+
+    return summed
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"

@@ -28,9 +28,9 @@ def no_tangent(tree: Any) -> Any:
     return jax.tree.map(lambda _: None, tree)
 
 
-def in_the_faster_mode(forward: Function, reverse: Function) -> Function:
-    """For `jax.grad`, from two forms of a function that allow one mode of differentiation each."""
-    function = eqx.filter_custom_vjp(lambda inputs: _batched_like(inputs, forward(inputs)))
+def in_the_faster_mode(plain: Function, forward: Function, reverse: Function) -> Function:
+    """For `jax.grad`, from a function and two forms of it that allow one mode each."""
+    function = eqx.filter_custom_vjp(lambda inputs: _batched_like(inputs, plain(inputs)))
 
     @function.def_fwd
     def record(perturbed: Any, inputs: Any) -> Any:

@@ -137,21 +137,22 @@ def require_non_negative(name: str, array: Any) -> Verdict:
     return require(lambda _, x: (x >= 0) & (x < np.inf), message, array)
 
 
-def require_symmetric(name: str, matrix: Any) -> Verdict:
+def is_symmetric(xp: Any, C: Any) -> Any:
     slack = by_precision(float64=1e-7, float32=1e-5)
-    return require(
-        lambda _, C: abs(C - C.T).max() <= slack * abs(C).max(),
-        f"{name} is not symmetric; make {name}[i][k] equal to {name}[k][i].",
-        matrix,
-    )
+    return abs(C - C.mT).max(axis=(-2, -1)) <= slack * abs(C).max(axis=(-2, -1))
+
+
+def require_symmetric(name: str, matrix: Any) -> Verdict:
+    message = f"{name} is not symmetric; make {name}[i][k] equal to {name}[k][i]."
+    return require(is_symmetric, message, matrix)
 
 
 def is_semidefinite(xp: Any, C: Any) -> Any:
     """Allows for the integrator's error, so that a run can continue from a singular state."""
     relative = by_precision(float64=1e-6, float32=1e-3)
-    variance = abs(C.diagonal())
-    scale = (variance + 1e-3 * variance.max() + 1e-30) ** -0.5
-    return xp.linalg.eigvalsh(C * scale * scale[:, None])[0] >= -relative
+    variance = abs(C.diagonal(0, -2, -1))[..., None]
+    scale = (variance + 1e-3 * variance.max(axis=-2, keepdims=True) + 1e-30) ** -0.5
+    return xp.linalg.eigvalsh(C * scale * scale.mT)[..., 0] >= -relative
 
 
 def require_covariance(name: str, C: Any) -> Verdict:

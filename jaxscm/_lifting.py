@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Float
 
+from jaxscm._inputs import is_traced
 from jaxscm._precision import dtype
 from jaxscm._switches import Switches, find_switches
 
@@ -23,8 +24,9 @@ from jaxscm._switches import Switches, find_switches
 class Program:
     """A scalar function of (numbers, x), equal to any other that computes the same way."""
 
-    def __init__(self, jaxpr: Any, numbers: Sequence[Array]) -> None:
+    def __init__(self, jaxpr: Any, numbers: Sequence[Array], source: Callable[..., Any]) -> None:
         self._jaxpr = jaxpr
+        self._source = None if is_traced(numbers) else source
         self._run = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))
         # The slope is traced too, since the value's jaxpr hides a custom derivative rule.
         with_slope = jax.make_jaxpr(jax.value_and_grad(self.__call__, argnums=1))(numbers, _point())
@@ -41,6 +43,23 @@ class Program:
 
     def __hash__(self) -> int:
         return hash(self.digest)
+
+    def __reduce__(self) -> Any:
+        """A jaxpr cannot be sent to another process, so its function is traced there again."""
+        return _traced_again, (self._source, self.digest)
+
+    def __deepcopy__(self, memo: Any) -> "Program":
+        return self
+
+
+def _traced_again(function: Callable[[Array], Any], digest: str) -> Program:
+    role = f"The function {name_of(function)!r}"
+    if (program := lift(function, role)[0]).digest != digest:
+        raise ValueError(
+            f"{role} computes something else than when it was given; build the scenario again, "
+            "and use the same version of JAX in all processes."
+        )
+    return program
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -102,7 +121,7 @@ def _lift(function: Callable[[Array], Any]) -> tuple[Program, tuple[Array, ...]]
     )
     with jax.ensure_compile_time_eval():
         leaves = tuple(x if isinstance(x, jax.Array) else jnp.array(x) for x in numbers)
-    return Program(lifted, leaves), leaves
+    return Program(lifted, leaves, function), leaves
 
 
 def _point() -> jax.ShapeDtypeStruct:

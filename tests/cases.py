@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jaxscm as scm
@@ -43,3 +44,17 @@ def gap(one, other):
 def finite_difference(f, h=1e-4):
     """f′(0) from the right, to second order: many states have no left side."""
     return float(4 * f(h) - f(2 * h) - 3 * f(0.0)) / (2 * h)
+
+
+_compiled = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, _, fun_name="", **__: _compiled.append((event, fun_name))
+)
+
+
+def compilations():
+    """How many solvers this process has compiled."""
+    names = "jit(_integrate)", "jit(_solve_batch)"
+    return sum(
+        event.endswith("backend_compile_duration") and name in names for event, name in _compiled
+    )

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import ALPHA, START, scenario
+from cases import ALPHA, START, compilations, scenario
 
 import jaxscm as scm
 from jaxscm import methods, schedules
-from jaxscm.dynamics.integration import integrate
 
 ERF, EYE = scenario("erf"), np.eye(2)
 
@@ -153,11 +152,11 @@ MISTAKES = {
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_mistake(message):
-    compiled = integrate._cache_size()
+    compiled = compilations()
     with pytest.raises(ValueError, match=message) as caught:
         MISTAKES[message]()
     assert "\n" not in str(caught.value)
-    assert integrate._cache_size() == compiled
+    assert compilations() == compiled
 
 
 def test_plain_grad_names_the_cause_as_an_eager_call_does():

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ALPHA, START, T, gap, scenario
+from cases import ALPHA, START, T, compilations, gap, scenario
 
 import jaxscm as scm
-from jaxscm.dynamics.integration import integrate
 
 RELU = scenario("relu")
 
@@ -26,11 +25,11 @@ def test_a_linear_unit_follows_its_exact_solution():
 
 def test_lists_and_integers_are_fine_and_new_numbers_do_not_recompile():
     expected = scm.solve(RELU, START, 2 * ALPHA)
-    compiled = integrate._cache_size()
+    compiled = compilations()
     problem = scm.Scenario("ReLU", "RELU", [[1, 0], [0, 2]], eta=2, small_eta=True)
     start = scm.State([[0.1, 0], [0, 0.2]], ((0.001, 0), (0, 0.001)), v=[1, 1], alpha=0)
     assert gap(scm.solve(problem, start, range(0, 101, 10)), expected) < 1e-8
-    assert integrate._cache_size() == compiled
+    assert compilations() == compiled > 0
 
 
 def test_a_run_continues_from_its_final_state():

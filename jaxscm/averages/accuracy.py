@@ -61,7 +61,10 @@ def largest_variance(*covariances: Any) -> float | None:
 
 
 def first_resolution(
-    activations: Sequence[AbstractActivation], variance: float | None, order: int | None
+    activations: Sequence[AbstractActivation],
+    variance: float | None,
+    order: int | None,
+    differentiated: bool = False,
 ) -> int:
     """A guess that usually needs no second try. `variance` is the largest, or None if traced."""
     leaves, structure = jax.tree.flatten(tuple(activations))
@@ -69,7 +72,7 @@ def first_resolution(
     least = LADDER[0] if order is None else rung_from(max(order, _BLIND))
     if order is None and is_exact(activations):
         return least
-    if is_traced(leaves):  # A derivative may hold detail that the values lack.
+    if differentiated or is_traced(leaves):  # A derivative may hold detail that the values lack.
         least = max(least, _BLIND, rung_from(2 * grid_for_detail(activations, variance)))
     if variance is None or len(values) < len(leaves):
         return max(least, _BLIND)

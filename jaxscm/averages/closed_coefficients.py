@@ -6,11 +6,11 @@ density, ⟨φ⁽ⁿ⁾(σz)⟩ = φ⁽ⁿ⁾(0) / sⁿ⁺¹, where s² = 1 + σ
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._elementary import rsqrt
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.named import TwoSlopes, erf, gelu
 
@@ -33,7 +33,7 @@ def mean_and_slopes(
         return bend * _PEAK * std, jnp.broadcast_to(slopes, (len(std), count))
     if not isinstance(g, erf | gelu):
         return None
-    inverse_s = jax.lax.rsqrt(1 + std * std)
+    inverse_s = rsqrt(1 + std * std)
     powers = jnp.exp(n * jnp.log(std * inverse_s))
     if isinstance(g, erf):  # g′ = 2φ
         return jnp.zeros_like(std), 2 * inverse_s * powers * even

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxscm._elementary import arcsin, arctan, rsqrt
 from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
@@ -21,8 +21,8 @@ Formula = Callable[[Any, Any, Scalar, Scalar, Scalar], Moments]
 def _erf(f: erf, g: erf, a: Scalar, b: Scalar, c: Scalar) -> Moments:
     """I2 = (2/π) arcsin(c / √((1+a)(1+b))), from Saad and Solla (1995)."""
     product = (1 + a) * (1 + b)
-    slopes = 2 / math.pi * jax.lax.rsqrt(product - c * c)
-    values = 2 / math.pi * jnp.arcsin(c * jax.lax.rsqrt(product))
+    slopes = 2 / math.pi * rsqrt(product - c * c)
+    values = 2 / math.pi * arcsin(c * rsqrt(product))
     return Moments(values, slopes, -slopes * c / (1 + a))
 
 
@@ -33,9 +33,9 @@ def _gelu(f: gelu, g: gelu, a: Scalar, b: Scalar, c: Scalar) -> Moments:
     """
     product = (1 + a) * (1 + b)
     gap = product - c * c
-    inverse_root, inverse_product = jax.lax.rsqrt(gap), 1 / product
+    inverse_root, inverse_product = rsqrt(gap), 1 / product
     inverse_gap, inverse_a = inverse_root * inverse_root, (1 + b) * inverse_product
-    angle = math.pi / 2 + jnp.arctan(c * inverse_root)
+    angle = math.pi / 2 + arctan(c * inverse_root)
     values = c * angle + inverse_root * inverse_product * (c * c + a * b * gap)
     slopes = angle + c * inverse_root * (inverse_gap + (2 + a + b) * inverse_product)
     bracket = b * (2 + a) - c * c * (1 + inverse_gap + 2 * inverse_a)
@@ -53,7 +53,7 @@ def _two_slopes(f: TwoSlopes, g: TwoSlopes, a: Scalar, b: Scalar, c: Scalar) -> 
     gap = a * b - c * c
     apart = gap > 4 * epsilon() * a * b
     root = jnp.sqrt(jnp.where(apart, gap, 1))
-    angle = jnp.where(apart, jnp.arctan(c / root), jnp.sign(c) * math.pi / 2)
+    angle = jnp.where(apart, arctan(c / root), jnp.sign(c) * math.pi / 2)
     root = jnp.where(apart, root, 0)
     return Moments(odd * c + even * (root + c * angle), odd + even * angle, even * root / a)
 

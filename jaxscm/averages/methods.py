@@ -46,6 +46,13 @@ class Scheme:
     def untruncated(self) -> "Scheme":
         return replace(self, order=None)
 
+    def sizes(
+        self, f: AbstractActivation, g: AbstractActivation, K: int, M: int
+    ) -> tuple[int, int]:
+        """Roughly how many numbers a network's pairs hold in memory, without and with I4."""
+        pairs = K * (K + M) * max(self.method(f, h).size(f, h) for h in (f, g))
+        return pairs, pairs + (0 if self.eta_term is None else self.eta_term.size(K, K + M))
+
     def method(self, f: AbstractActivation, g: AbstractActivation) -> PairMethod:
         if self.order is not None:
             return Series(self.room, self.resolution, self.by_parts, self.order)

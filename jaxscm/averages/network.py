@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._batching import bounded_vmap
+from jaxscm._elementary import diagonal
 from jaxscm._modules import assemble
 from jaxscm._precision import FULL
 from jaxscm.activations.base import AbstractActivation
@@ -43,8 +44,8 @@ class NetworkAverages(eqx.Module):
     ) -> None:
         self.student, self.teacher, self.scheme = student, teacher, scheme
         cross, own = scheme.method(student, teacher), scheme.method(teacher, teacher)
-        self.teacher_units = cross.prepare(teacher, _diagonal(T))
-        units = self.teacher_units if own == cross else own.prepare(teacher, _diagonal(T))
+        self.teacher_units = cross.prepare(teacher, diagonal(T))
+        units = self.teacher_units if own == cross else own.prepare(teacher, diagonal(T))
         self.teacher_i2 = _all_pairs(own, teacher, teacher, units, units, T).values
         self.teacher_pairs = self.converged = None
         if scheme.eta_term is not None and scheme.order is not None:
@@ -56,9 +57,9 @@ class NetworkAverages(eqx.Module):
         """The moments of each student unit with every unit, K × L."""
         f, g = self.student, self.teacher
         own, cross = self.scheme.method(f, f), self.scheme.method(f, g)
-        units = own.prepare(f, _diagonal(Q))
+        units = own.prepare(f, diagonal(Q))
         with_students = _all_pairs(own, f, f, units, units, Q)
-        units = units if own == cross else cross.prepare(f, _diagonal(Q))
+        units = units if own == cross else cross.prepare(f, diagonal(Q))
         with_teachers = _all_pairs(cross, f, g, units, self.teacher_units, R)
         return jax.tree.map(lambda *both: jnp.hstack(both), with_students, with_teachers)
 
@@ -103,21 +104,8 @@ class NetworkAverages(eqx.Module):
         changes = {"scheme": replace(self.scheme, eta_term=None), "converged": None}
         return assemble(NetworkAverages, **vars(self) | changes)
 
-    def size_of_pairs(self, K: int) -> int:
-        """Roughly how many numbers `pairs` holds in memory."""
-        f = self.student
-        largest = max(self.scheme.method(f, g).size(f, g) for g in (f, self.teacher))
-        return K * (K + len(self.teacher_i2)) * largest
-
-    def size(self, K: int) -> int:
-        """The same with the η² term."""
-        term, L = self.scheme.eta_term, K + len(self.teacher_i2)
-        return self.size_of_pairs(K) + (0 if term is None else term.size(K, L))
-
-
-def _diagonal(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
-    """A strided slice, which XLA fuses where `jnp.diagonal` would gather or reduce."""
-    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+    def sizes(self, K: int) -> tuple[int, int]:
+        return self.scheme.sizes(self.student, self.teacher, K, len(self.teacher_i2))
 
 
 def _all_pairs(

@@ -41,6 +41,7 @@ class Request:
     method: Method | None = None  # None leaves the η² term out.
     quadruples: int = 1  # How many I4 there are in one evaluation.
     grid: int = 0  # The least resolution at which the η² term's series samples a pair.
+    differentiated: bool = False  # Whether the activations' parameters will be.
 
     @property
     def promise(self) -> float:
@@ -67,27 +68,29 @@ def refine(
 
     `lacked` tells of attempts that were compiled and run elsewhere.
     """
-
-    def after(tried: Request, shortfall: Shortfall) -> Request:
-        resolution = _resolution_after(asked, tried, shortfall)
-        method = _method_after(asked, tried, shortfall)
-        return dataclasses.replace(tried, resolution=resolution, method=method)
-
-    tried = functools.reduce(after, lacked, _first(asked, variance, traced))
+    tried = functools.reduce(
+        functools.partial(raised, asked), lacked, first_try(asked, variance, traced)
+    )
     while True:
         result, shortfall = attempt(tried.scheme())
-        better = tried if shortfall is None else after(tried, shortfall)
+        better = tried if shortfall is None else raised(asked, tried, shortfall)
         if (better.resolution, better.method) == (tried.resolution, tried.method):
             return result, tried
         tried = better
 
 
-def _first(asked: Request, variance: float | None, traced: bool) -> Request:
+def raised(asked: Request, tried: Request, shortfall: Shortfall) -> Request:
+    resolution = _resolution_after(asked, tried, shortfall)
+    method = _method_after(asked, tried, shortfall)
+    return dataclasses.replace(tried, resolution=resolution, method=method)
+
+
+def first_try(asked: Request, variance: float | None, traced: bool) -> Request:
     grid = accuracy.grid_for_detail(asked.activations, variance)
     if traced and variance is not None:
         variance *= 2  # There is no second try, and a student may outgrow its teacher.
     resolution = asked.resolution or accuracy.first_resolution(
-        asked.activations, variance, asked.order
+        asked.activations, variance, asked.order, asked.differentiated
     )
     method = asked.method
     if isinstance(method, PairSeries) and method.order is None:

@@ -3,8 +3,10 @@
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import jaxlib
 import typer
 
@@ -13,9 +15,10 @@ from jaxscm._version import __version__
 from jaxscm.cli.reproduce import reproduce
 from jaxscm.cli.simulate import simulate
 from jaxscm.cli.solve import examples, solve
+from jaxscm.cli.sweep import sweep
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (solve, simulate, examples, reproduce):
+for command in (solve, sweep, simulate, examples, reproduce):
     app.command()(command)
 
 # Typer bundles or imports Click, depending on its version, and exports only this subclass.
@@ -39,7 +42,22 @@ def run() -> None:
     # versions compile faster, and abort on this flag.
     if jaxlib.__version__.startswith("0.10."):
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    _keep_compilations()
     sys.exit(main())
+
+
+def _keep_compilations() -> None:
+    """JAX's own settings come first: JAX_COMPILATION_CACHE_DIR and JAX_ENABLE_COMPILATION_CACHE."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxscm"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def main(arguments: list[str] | None = None) -> int:

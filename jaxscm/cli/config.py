@@ -21,6 +21,7 @@ SECTIONS = {
         *("order", "method", "resolution", "rtol", "atol", "max_steps"),
     ),
     "simulate": ("dim", "runs", "seed", "inputs", "test_examples"),
+    "sweep": ("keep", "wrt", "target", "chunk_size"),
 }
 _HOME = {key: section for section, keys in reversed(SECTIONS.items()) for key in keys}
 _KEYS = {key.lower(): key for key in _HOME}
@@ -54,7 +55,10 @@ def read_file(path: Path) -> Config:
 
 
 def parse(text: str) -> Config:
-    """The keys of all sections in one dict. Those of [simulate] begin with "simulate."."""
+    """The keys of all sections in one dict. Those of [simulate] begin with "simulate.".
+
+    [over] and [[points]] stay whole, as "over" and "points.".
+    """
     try:  # Text pasted from a web page has non-breaking spaces.
         document = tomllib.loads(re.sub("\r\n?", "\n", text.replace("\xa0", " ")))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -68,12 +72,20 @@ def parse(text: str) -> Config:
     config: Config = {}
     for heading, table in document.items():
         section = heading.lower()
+        is_points = section == "points" and isinstance(table, list)
+        if is_points or (section == "over" and isinstance(table, dict)):
+            if is_points and not all(isinstance(point, dict) for point in table):
+                raise ValueError("Each of the points must be a table; write [[points]] above it.")
+            if (name := "points." if is_points else "over") in config:
+                raise ValueError(f"{section!r} is given twice; keep one.")
+            config[name] = table
+            continue
         if not isinstance(table, dict):
-            if section in SECTIONS:
+            if section in (*SECTIONS, "over"):
                 raise ValueError(f"{heading} must be a section; write [{section}] on its own line.")
             section, table = "", {heading: table}
         elif section not in SECTIONS:
-            raise unknown("section", heading, SECTIONS)
+            raise unknown("section", heading, [*SECTIONS, "over", "[points]"])
         for written, value in table.items():
             key = _KEYS.get(written.lower().replace("-", "_"))
             if key is None:

@@ -69,6 +69,12 @@ def base(file: Path | None, example: str | None) -> config.Config:
     return {} if example is None else config.parse(config.example_text(example))
 
 
+def single(file: Path | None, example: str | None) -> config.Config:
+    if (settings := base(file, example)).keys() & {"over", "points."}:
+        raise ValueError(f"{file or example} describes many curves; run it with `jaxscm sweep`.")
+    return settings
+
+
 def given(settings: dict[str, Any]) -> config.Config:
     flags = {key: value for key, value in settings.items() if value is not None}
     for key in flags.keys() & _LISTS:

@@ -1,6 +1,7 @@
 """What a command prints and writes about its result."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def print_lines(lines: dict[str, str]) -> None:
         print(f"{label:10}{text}")
 
 
-def save(path: Path | None, result: Result) -> None:
+def save(path: Path | None, result: Any) -> None:
     if path is not None:
         jaxscm.save(path, result)
         print_lines({"saved": str(path)})

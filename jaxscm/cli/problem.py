@@ -73,25 +73,26 @@ def _scenario(config: Config) -> Scenario:
             raise unknown("kind of T", T, _TEACHERS)
         width = as_floats("R", config["R"], 2).shape[1] if "R" in config else config.get("K", 2)
         T = teacher(width if M is None else M)
-    for key, kind in _STORED.items():
-        if isinstance(path := arguments.get(key), str) and path.strip().lower().endswith(".nc"):
-            arguments[key] = load(path.strip())
-            if not isinstance(arguments[key], kind):
-                wanted = "a schedule" if key == "eta" else "an activation"
-                raise ValueError(f"{path} does not hold {wanted}; give {key} a file that does.")
-    if isinstance(eta := arguments.get("eta"), str):
-        arguments["eta"] = _rate(eta)
+    arguments = {key: from_text(key, value) for key, value in arguments.items()}
     scenario = Scenario(T=T, **{"teacher": arguments["student"]} | arguments)
     if M not in (None, len(scenario.T)):
         raise ValueError(f"M is {M!r} but T has {len(scenario.T)} rows; leave M out or change T.")
     return scenario
 
 
-def _rate(text: str) -> Any:
+def from_text(key: str, value: Any) -> Any:
+    """A saved activation or schedule from its path, and a rate or a schedule from its text."""
+    if key not in _STORED or not isinstance(value, str):
+        return value
+    if value.strip().lower().endswith(".nc"):
+        if not isinstance(loaded := load(value.strip()), _STORED[key]):
+            wanted = "a schedule" if key == "eta" else "an activation"
+            raise ValueError(f"{value} does not hold {wanted}; give {key} a file that does.")
+        return loaded
     try:
-        return float(text)
+        return float(value) if key == "eta" else value
     except ValueError:
-        return parse_schedule(text)
+        return parse_schedule(value)
 
 
 def _start(config: Config, scenario: Scenario) -> State:

@@ -33,7 +33,7 @@ def simulate(
 ) -> None:
     """Run real SGD in a finite dimension. Flags override the file or the example."""
     given = {f"simulate.{k}" if k in _OWN else k: x for k, x in flags.given(settings).items()}
-    config = problem.override(flags.base(file, example), given)
+    config = problem.override(flags.single(file, example), given)
     config.setdefault("simulate.dim", config.get("dim", 1000))
     run = problem.build(config)
     flags.check_outputs(file, out, plot)

@@ -15,7 +15,7 @@ from jaxscm.cli import config, flags, output, problem
 # From this many units on, a run takes long enough to show progress even in a log file.
 _WIDE = 32
 
-_OWN: flags.Flags = {
+SOLVER: flags.Flags = {
     "dim": (int, "Start from random weights in this dimension: 10000."),
     "seed": (int, "Of a random start: 0."),
     "until": (float, "Stop at this ε_g."),
@@ -28,7 +28,7 @@ _OWN: flags.Flags = {
 }
 
 
-@flags.taking(flags.PROBLEM | _OWN)
+@flags.taking(flags.PROBLEM | SOLVER)
 def solve(
     file: flags.File = None,
     example: flags.Example = None,
@@ -39,7 +39,7 @@ def solve(
     **settings: Any,
 ) -> None:
     """Solve one learning curve. Flags override the file or the example."""
-    run = problem.build(problem.override(flags.base(file, example), flags.given(settings)))
+    run = problem.build(problem.override(flags.single(file, example), flags.given(settings)))
     flags.check_outputs(file, out, plot)
     if progress is None:
         progress = sys.stderr.isatty() or sum(run.start.R.shape) >= _WIDE

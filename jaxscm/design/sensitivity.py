@@ -10,13 +10,11 @@ from jaxtyping import Array, Float
 
 from jaxscm._inputs import unknown
 from jaxscm.dynamics.curve import Curve
-from jaxscm.dynamics.paths import numbers_at, with_numbers
+from jaxscm.dynamics.paths import differentiated, with_numbers
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.solve import solve
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import as_times, check_problem
-
-MAX_NUMBERS = 4096
 
 
 class Sensitivity(eqx.Module):
@@ -58,13 +56,8 @@ def sensitivity(
     paths = [wrt] if isinstance(wrt, str) else wrt
     if not isinstance(paths, list | tuple) or not paths:
         raise ValueError(f"wrt must be a name such as 'eta', or a list of names, got {wrt!r}.")
-    numbers = numbers_at(scenario, start, paths)
-    if (count := sum(x.size for x in numbers.values())) > MAX_NUMBERS:
-        raise ValueError(
-            f"wrt covers {count:,} numbers, past the limit of {MAX_NUMBERS:,}; choose fewer, or "
-            "use jax.grad, whose cost does not grow with their count."
-        )
-    as_times(alpha, start, copies=1 + count)
+    numbers = differentiated(scenario, start, paths)
+    as_times(alpha, start, copies=1 + sum(x.size for x in numbers.values()))
     options["adjoint"] = options.get("adjoint") or diffrax.ForwardMode()
 
     def errors(numbers: dict[str, Array]) -> tuple[Array, Curve]:

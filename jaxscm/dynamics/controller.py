@@ -25,6 +25,8 @@ Rows = Float[Array, "K columns"]
 
 MOST_SLACK = 1e-3
 _STEPS_PER_ITERATION = 5
+# Long steps would blur an ε_g below the tolerance, so their error is kept to this part of it.
+_TAIL = 3e-3
 
 
 class _Stiffness(NamedTuple):
@@ -93,6 +95,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     longest: Scalar | None  # Of any step.
     jumps: Jumps | None
     field: Callable[[Any, Rows, Any], Rows] = eqx.field(static=True)
+    eps_g: Callable[[Any, Any, Rows], Scalar] | None = eqx.field(static=True)
     reach: float | None = eqx.field(static=True)
     may_chatter: bool = eqx.field(static=True)
     keeps_trail: bool = eqx.field(static=True)
@@ -114,7 +117,10 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         func: Any,
         error_order: Any,
     ) -> tuple[Any, Any]:
-        t1, control = self._error_control().init(terms, t0, t1, y0, dt0, args, func, error_order)
+        first = self._error_control().init(
+            terms, t0, t1, y0, self.first_step, args, func, error_order
+        )
+        t1, control = first
         t1 = t1 if self.jumps is None else self.jumps.shorten(t0, t1)
         zero = jnp.zeros((), y0.dtype)
         due_in = jnp.array(-2 * _STEPS_PER_ITERATION)  # Three iterations to begin with.
@@ -150,6 +156,13 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         if self.reach is not None:
             stiffness = self._track(*jax.lax.stop_gradient((start, y, args, stiffness)))
             step = jnp.minimum(step, self._cap(start, self.reach, stiffness.radius, error_order))
+            if self.eps_g is not None:
+                eps_g, error = self.eps_g(args, start, y), jnp.abs(y_error).max()
+                allowed = _TAIL * eps_g + 10 * epsilon() * jnp.abs(y).max()
+                enough = (t1 - t0) * (allowed / error) ** (1 / error_order)
+                # The second term keeps noise in the rates from stalling the run.
+                tail = jax.lax.stop_gradient(jnp.fmax(enough, 2 / stiffness.radius))
+                step = jnp.minimum(step, jnp.where(stiffness.radius > 0, tail, step))
             chatter = chatter.after(keep) if self.may_chatter else chatter
         # Divergence is usually exponential growth, which would "succeed" up to 1e308.
         lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * start + 1e-30)

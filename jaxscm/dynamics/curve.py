@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     DIVERGED = 2  # An overlap grew a millionfold or became unreal, or a rate is not finite.
     MAX_STEPS = 3  # Ran out of steps.
     BAD_INPUT = 4  # A traced value that an eager call would have refused.
+    PENDING = 5  # A point that an unfinished sweep has yet to solve.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The compiled core of `solve`: arrays in, arrays and a status out, and nothing raised."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import diffrax
@@ -20,8 +20,11 @@ from jaxscm.averages.network import NetworkAverages
 from jaxscm.dynamics import equations, probing
 from jaxscm.dynamics.controller import ControllerState, Rows, StableController, stable_reach
 from jaxscm.dynamics.curve import RUNAWAY, Status
+from jaxscm.dynamics.direct import ONE_KERNEL_OPTIONS, Direct
 from jaxscm.dynamics.jumps import Jumps
+from jaxscm.dynamics.options import Plan
 from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.stabilized import Stabilized6
 from jaxscm.dynamics.state import State, is_unreal, unchecked_state
 from jaxscm.dynamics.stepper import guarded
 from jaxscm.schedules.base import AbstractSchedule
@@ -31,19 +34,6 @@ from jaxscm.schedules.custom import Schedule
 _LEAST_STEPS = 100
 # Reverse mode keeps this many steps, if they fit in so many numbers, and recomputes the others.
 _CHECKPOINTS, _CHECKPOINT_NUMBERS = 400, 2**25
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The options that change the compiled program."""
-
-    solver: diffrax.AbstractSolver
-    adjoint: diffrax.AbstractAdjoint | None  # None picks one by the number of parameters.
-    rtol: float
-    atol: float
-    max_steps: int
-    trains_v: bool
-    progress: bool
 
 
 class Outcome(NamedTuple):
@@ -94,8 +84,7 @@ def _rough_field(t: Any, y: Rows, system: _System) -> Rows:
     return _field(t, y, system._replace(averages=system.averages.rough()))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def integrate(
+def _integrate(
     plan: Plan,
     scheme: Scheme,
     scenario: Scenario,
@@ -105,11 +94,15 @@ def integrate(
     promise: float,
     valid: Bool[Array, ""] | None,
 ) -> Outcome:
-    def using(adjoint: diffrax.AbstractAdjoint) -> Any:
-        return lambda inputs: _trajectory(replace(plan, adjoint=adjoint), *inputs)
+    def using(adjoint: diffrax.AbstractAdjoint | None, differentiated: bool = True) -> Any:
+        chosen = replace(plan.with_solver(differentiated), adjoint=adjoint)
+        return lambda inputs: _trajectory(chosen, *inputs)
 
-    if plan.adjoint is None:
-        trajectory = in_the_faster_mode(using(diffrax.ForwardMode()), using(_checkpointed(start)))
+    if plan.direct:
+        trajectory = using(None, differentiated=False)
+    elif plan.adjoint is None:
+        forward, reverse = diffrax.ForwardMode(), _checkpointed(start)
+        trajectory = in_the_faster_mode(using(None, False), using(forward), using(reverse))
     else:
         trajectory = using(plan.adjoint)
     (over_time, final), run = trajectory((scheme, scenario, start, alpha, until, valid))
@@ -125,6 +118,21 @@ def integrate(
         "steps": run.steps,
     }
     return Outcome(results, run.errors, run.largest_variance)
+
+
+integrate = jax.jit(_integrate, static_argnums=0)
+_integrate_in_one_kernel = jax.jit(
+    _integrate, static_argnums=0, compiler_options=ONE_KERNEL_OPTIONS
+)
+
+
+def integrate_directly(
+    plan: Plan, scheme: Scheme, scenario: Scenario, start: State, alpha: Array, *rest: Any
+) -> Outcome:
+    """The same as `integrate` but faster, for a call outside `jit`, `vmap` and `grad`."""
+    plan = plan.compiled_directly(scenario, scheme, len(start.Q), len(alpha), until=rest[0])
+    run = _integrate_in_one_kernel if plan.one_kernel else integrate
+    return run(plan, scheme, scenario, start, alpha, *rest)
 
 
 def _checkpointed(start: State) -> diffrax.AbstractAdjoint:
@@ -163,7 +171,7 @@ def _trajectory(
     reached = jnp.isfinite(saved_t) & (alpha <= t1)
     ys = jnp.where(reached[:, None, None], saved_y, final_y)
     states = jax.vmap(system.unpack)(alpha, ys)
-    eps_g = bounded_vmap(system.eps_g, averages.size_of_pairs(len(y0)))(alpha, ys)
+    eps_g = bounded_vmap(system.eps_g, averages.sizes(len(y0))[0])(alpha, ys)
     errors, largest = _errors(
         *jax.lax.stop_gradient((system, solution.controller_state, final_t, final_y))
     )
@@ -214,7 +222,7 @@ def _run(
     first_step = jnp.fmin(0.02 / jnp.abs(fastest), t1 - t0 if longest is None else longest)
     first_step = jnp.where(t1 > t0, first_step, 0)
     largest, longest, first_step = jax.lax.stop_gradient((RUNAWAY * scale, longest, first_step))
-    assert plan.adjoint is not None
+    assert plan.solver is not None
     jumps = system.jumps if system.jumps is not None and len(system.jumps.stops) else None
     event = None
     if until is not None:
@@ -225,7 +233,7 @@ def _run(
         guarded(plan.solver, plan.rtol, plan.atol),
         t0,
         t1,
-        first_step,
+        None,  # The controller knows the first step.
         y0,
         system,
         saveat=diffrax.SaveAt(
@@ -241,11 +249,12 @@ def _run(
             longest=longest,
             jumps=jumps,
             field=_rough_field,
+            eps_g=_System.eps_g if isinstance(plan.solver, Stabilized6) else None,
             may_chatter=_may_chatter(scenario),
             keeps_trail=keeps_trail,
             reach=stable_reach(type(plan.solver)),
         ),
-        adjoint=plan.adjoint,
+        adjoint=plan.adjoint or Direct(times, plan.one_kernel),
         event=event,
         max_steps=plan.max_steps,
         throw=False,

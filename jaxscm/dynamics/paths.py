@@ -8,16 +8,21 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxscm._inputs import unknown
+from jaxscm._modules import assemble, parameters
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 
+MAX_NUMBERS = 4096
 
-def numbers_at(scenario: Scenario, start: State, paths: Iterable[str]) -> dict[str, Array]:
+
+def named_numbers(scenario: Scenario, start: State) -> dict[str, Array]:
+    """What a user's function closes over has no name, and is left out."""
+    return {path: x for path, x in _by_path(scenario, start).items() if "._" not in path}
+
+
+def differentiated(scenario: Scenario, start: State, paths: Iterable[str]) -> dict[str, Array]:
     """A path to an activation, a schedule or the start stands for all the numbers in it."""
-    scenario = _with_teacher_v(scenario)
-    everything = _by_path(scenario, start)
-    # What a user's function closes over has no name.
-    named = {path: x for path, x in everything.items() if "._" not in path}
+    named = named_numbers(_with_teacher_v(scenario), start)
     chosen: dict[str, Array] = {}
     for path in paths:
         found = {key: x for key, x in named.items() if f"{key}.".startswith(f"{path}.")}
@@ -29,6 +34,11 @@ def numbers_at(scenario: Scenario, start: State, paths: Iterable[str]) -> dict[s
         if not found:
             raise unknown("parameter", path, named)
         chosen |= found
+    if (count := sum(x.size for x in chosen.values())) > MAX_NUMBERS:
+        raise ValueError(
+            f"wrt covers {count:,} numbers, past the limit of {MAX_NUMBERS:,}; choose fewer, or "
+            "use jax.grad, whose cost does not grow with their count."
+        )
     return chosen
 
 
@@ -51,4 +61,4 @@ def _by_path(scenario: Scenario, start: State) -> dict[str, Array]:
 def _with_teacher_v(scenario: Scenario) -> Scenario:
     if scenario.teacher_v is not None:
         return scenario
-    return scenario.replace(teacher_v=jnp.ones(len(scenario.T)))
+    return assemble(Scenario, **parameters(scenario) | {"teacher_v": jnp.ones(len(scenario.T))})

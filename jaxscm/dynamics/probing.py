@@ -41,7 +41,7 @@ def errors(scenario: Scenario, averages: NetworkAverages, states: State, slack: 
 
     def gaps(disagreement: Callable[..., Scalar], other: Scheme) -> Float[Array, " probes"]:
         reference = averages_for(scenario, other)
-        size = reference.size_of_pairs(K) if disagreement is _in_pairs else reference.size(K)
+        size = reference.sizes(K)[disagreement is _in_eta_term]
         at = functools.partial(disagreement, scenario, averages, reference)
         return bounded_vmap(at, size)(states)
 

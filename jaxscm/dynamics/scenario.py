@@ -73,18 +73,14 @@ class Scenario(eqx.Module):
         self.teacher = as_activation(teacher, "teacher")
         self.T = as_array("T", T, 2)
         require_square("T", self.T, MAX_UNITS)
-        self.eta = _as_rate(eta)
+        self.eta = as_rate(eta)
         self.small_eta = as_flag("small_eta", small_eta)
         self.noise_std = as_array("noise_std", noise_std, 0)
         self.weight_decay = as_array("weight_decay", weight_decay, 0)
         self.drift = as_array("drift", drift, 0)
         self.eta_v = as_array("eta_v", eta_v, 0)
         self.teacher_v = None if teacher_v is None else as_array("teacher_v", teacher_v, 1)
-        if self.teacher_v is not None and len(self.teacher_v) != len(self.T):
-            raise ValueError(
-                f"teacher_v must have a weight for each of T's {len(self.T)} units, "
-                f"got {len(self.teacher_v)}."
-            )
+        check_teacher_v(self)
 
     def __check_init__(self) -> None:
         check_once(check_scenario, self)
@@ -113,10 +109,18 @@ class Scenario(eqx.Module):
         return f"Scenario({', '.join(listed)})"
 
 
-def _as_rate(eta: Any) -> Scalar | AbstractSchedule:
+def as_rate(eta: Any) -> Scalar | AbstractSchedule:
     if isinstance(eta, AbstractSchedule):
         return eta
     return Schedule(eta) if callable(eta) else as_array("eta", eta, 0)
+
+
+def check_teacher_v(scenario: Scenario) -> None:
+    if scenario.teacher_v is not None and len(scenario.teacher_v) != len(scenario.T):
+        raise ValueError(
+            f"teacher_v must have a weight for each of T's {len(scenario.T)} units, "
+            f"got {len(scenario.teacher_v)}."
+        )
 
 
 def check_scenario(scenario: Scenario) -> Verdict:

@@ -4,8 +4,10 @@ Two units that the scenario treats alike part only as fast as their first differ
 after the start all overlaps are of order one, so a difference near the rounding error is lost.
 """
 
+import operator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxscm._errors import SeedWarning, warn
@@ -16,18 +18,39 @@ from jaxscm.dynamics.state import State, covariance
 
 
 def warn_of_lost_seed(scenario: Scenario, start: State, final: State) -> None:
+    if message := _lost_seed(scenario, start, final):
+        warn(message, SeedWarning)
+
+
+def first_lost_seed(scenarios: Scenario, starts: State, finals: State) -> str | None:
+    """The warning for NumPy arrays with a leading axis. Few points need a close look."""
+    R = np.asarray(starts.R)
+    scale = np.max([np.abs(x).reshape(len(R), -1).max(axis=1) for x in (starts.Q, scenarios.T)], 0)
+    suspect = np.zeros(len(R), bool)
+    for rows in (R, R.mT):  # Units that are alike have the same projection on any direction.
+        projections = np.sort(rows @ np.cos(np.arange(rows.shape[-1])), axis=-1)
+        within = 100 * rows.shape[-1] * epsilon() * (scale + np.abs(starts.v).max(axis=1))
+        suspect |= (np.diff(projections) < within[:, None]).any(axis=1)
+    for n in np.flatnonzero(suspect):
+        point = jax.tree.map(operator.itemgetter(n), (scenarios, starts, finals))
+        if message := _lost_seed(*point):
+            return message
+    return None
+
+
+def _lost_seed(scenario: Scenario, start: State, final: State) -> str | None:
     before = _overlaps_and_weights(scenario, start)
     K = len(start.Q)
     if before is None or K == 1:
-        return
+        return None
     scale = np.abs(before).max()
     smallest = 50 * epsilon() * scale
     a, b = _similar_pairs(before, K, smallest)
     if not len(a):
-        return
+        return None
     seeds = _differences(before, a, b)
     if not (seeds < smallest).any():
-        return
+        return None
     # Exactly equal units stay equal, which is the right answer unless rounding parts them. So do
     # units that a continued run has already drawn together.
     lost = (seeds > 0) & (concrete(start.alpha) == 0)
@@ -35,12 +58,12 @@ def warn_of_lost_seed(scenario: Scenario, start: State, final: State) -> None:
         lost |= _differences(after, a, b) > epsilon() ** 0.4 * scale
     for pair in np.flatnonzero(lost & (seeds < smallest))[:1]:
         role, first = ("student", 0) if a[pair] < K else ("teacher", K)
-        warn(
+        return (
             f"The start tells {role} units {a[pair] - first + 1} and {b[pair] - first + 1} apart "
             f"by only {seeds[pair]:.1e}, so rounding decides the length of the plateau; use a "
-            f"seed of at least {100 * smallest:.0e}.",
-            SeedWarning,
+            f"seed of at least {100 * smallest:.0e}."
         )
+    return None
 
 
 def _overlaps_and_weights(scenario: Scenario, state: State) -> np.ndarray | None:

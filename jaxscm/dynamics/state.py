@@ -74,7 +74,8 @@ def unchecked_state(Q: Any, R: Any, v: Any, alpha: Any) -> State:
 
 def covariance(Q: Any, R: Any, T: Any, xp: Any = jnp) -> Float[Array, "L L"]:
     """C = [[Q, R], [Rᵀ, T]]."""
-    return xp.concatenate([xp.concatenate([Q, R], axis=1), xp.concatenate([R.T, T], axis=1)])
+    rows = xp.concatenate([Q, R], axis=-1), xp.concatenate([R.mT, T], axis=-1)
+    return xp.concatenate(rows, axis=-2)
 
 
 def symmetric(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:

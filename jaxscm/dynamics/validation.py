@@ -3,15 +3,15 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxscm._inputs import Verdict, all_of, as_floats, is_semidefinite, require
+from jaxscm._inputs import Verdict, all_of, as_floats, is_semidefinite, is_symmetric, require
 from jaxscm._modules import check_once
 from jaxscm.averages.accuracy import as_order, as_resolution
 from jaxscm.averages.quartic.choice import as_method, choose
 from jaxscm.averages.quartic.term import quadruples
 from jaxscm.averages.refinement import Request
-from jaxscm.dynamics.scenario import Scenario, check_scenario
+from jaxscm.dynamics.scenario import RATES, Scenario, check_scenario, check_teacher_v
 from jaxscm.dynamics.state import State, check_state, covariance
 from jaxscm.schedules.base import AbstractSchedule
 
@@ -19,18 +19,27 @@ MAX_TIMES = 10**6
 MAX_OUTPUT_NUMBERS = 5 * 10**7
 
 
-def check_problem(scenario: Scenario, state: State) -> Verdict:
-    """Includes the constructors' checks of values, which an optimiser or `vmap` bypasses."""
+def check_types(scenario: Scenario, state: State) -> None:
     if not isinstance(scenario, Scenario):
         raise ValueError(f"The scenario must be a jaxscm.Scenario, got {type(scenario).__name__}.")
     if not isinstance(state, State):
         raise ValueError(f"The state must be a jaxscm.State, got {type(state).__name__}.")
     if state.Q.ndim != 2 or scenario.T.ndim != 2:
         raise ValueError("The scenario or the state has a batch axis; map over it with jax.vmap.")
+
+
+def check_shapes(scenario: Scenario, state: State) -> None:
+    check_teacher_v(scenario)
     if state.R.shape[1] != len(scenario.T):
         raise ValueError(
             f"R must have a column for each of T's {len(scenario.T)} units, got {state.R.shape}."
         )
+
+
+def check_problem(scenario: Scenario, state: State) -> Verdict:
+    """Includes the constructors' checks of values, which an optimiser or `vmap` bypasses."""
+    check_types(scenario, state)
+    check_shapes(scenario, state)
     return all_of(
         check_once(check_scenario, scenario),
         check_once(check_state, state),
@@ -45,20 +54,39 @@ def check_problem(scenario: Scenario, state: State) -> Verdict:
     )
 
 
+def are_possible(scenarios: Scenario, states: State, first: Any) -> Bool[np.ndarray, " points"]:
+    """`check_problem` for NumPy arrays with a leading axis, and output times from `first` on."""
+    Q, R, T, alpha = map(np.asarray, (states.Q, states.R, scenarios.T, states.alpha))
+    C = covariance(Q, R, T, np)
+    possible = (alpha >= 0) & (alpha <= first) & is_symmetric(np, Q) & is_symmetric(np, T)
+    for leaf in (C, states.v, scenarios.teacher_v):
+        possible &= leaf is None or np.isfinite(leaf).reshape(len(C), -1).all(axis=1)
+    for rate in (getattr(scenarios, name) for name in RATES):
+        possible &= callable(rate) or (rate >= 0) & (rate < np.inf)
+    return possible & is_semidefinite(np, np.where(possible[:, None, None], C, 0))
+
+
 def check_schedule(scenario: Scenario, first: Any, last: Any) -> Verdict:
     return scenario.eta._check(first, last) if isinstance(scenario.eta, AbstractSchedule) else True
 
 
-def as_times(alpha: Any, start: State, copies: int = 1) -> tuple[Float[Array, " time"], Verdict]:
-    single = not isinstance(alpha, list | tuple) and np.ndim(alpha) == 0
-    times = as_floats("alpha", [alpha] if single else alpha, 1)
-    if not 1 <= len(times) <= MAX_TIMES:
-        raise ValueError(f"alpha must hold 1 to {MAX_TIMES:,} output times, got {len(times):,}.")
-    if (numbers := copies * len(times) * (start.Q.size + start.R.size)) > MAX_OUTPUT_NUMBERS:
+def require_small_result(states: int, start: State) -> None:
+    if (numbers := states * (start.Q.size + start.R.size)) > MAX_OUTPUT_NUMBERS:
         raise ValueError(
             f"The result would hold {numbers:,} overlaps, past the limit of "
             f"{MAX_OUTPUT_NUMBERS:,}; ask for fewer times in alpha."
         )
+
+
+def as_times(
+    alpha: Any, start: State | None, copies: int = 1
+) -> tuple[Float[Array, " time"], Verdict]:
+    single = not isinstance(alpha, list | tuple) and np.ndim(alpha) == 0
+    times = as_floats("alpha", [alpha] if single else alpha, 1)
+    if not 1 <= len(times) <= MAX_TIMES:
+        raise ValueError(f"alpha must hold 1 to {MAX_TIMES:,} output times, got {len(times):,}.")
+    if start is not None:
+        require_small_result(copies * len(times), start)
     return times, all_of(
         require(
             lambda _, t: (t >= 0) & (t < np.inf),
@@ -70,7 +98,7 @@ def as_times(alpha: Any, start: State, copies: int = 1) -> tuple[Float[Array, " 
             lambda _, t, t0: t[0] >= t0,
             "alpha begins before start.alpha; give later times, or a start with alpha=0.",
             times,
-            start.alpha,
+            0.0 if start is None else start.alpha,
         ),
     )
 

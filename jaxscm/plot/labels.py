@@ -80,8 +80,12 @@ def _facts(result: Result) -> list[str]:
 def function_label(function: Any) -> str:
     if isinstance(function, NamedActivation | NamedSchedule):
         return text if len(text := repr(function)) <= _LONGEST else function.name
-    # A user's name is text: Matplotlib would read $ as a formula and hide a label after _.
-    return function.name.replace("$", r"\$").lstrip("_")
+    return plain_text(function.name)
+
+
+def plain_text(name: str) -> str:
+    """Matplotlib would read $ as a formula, and hide a label that begins with _."""
+    return name.replace("$", r"\$").lstrip("_")
 
 
 def parameter_label(path: str, index: tuple[int, ...] = ()) -> str:
@@ -90,6 +94,8 @@ def parameter_label(path: str, index: tuple[int, ...] = ()) -> str:
     if path in ("T", "start.Q", "start.R", "start.v", "teacher_v"):
         symbol = "u" if path == "teacher_v" else path[-1]
         return f"${symbol}{units}{'(0)' if '.' in path else ''}$"
+    if path in ("K", "M"):
+        return f"${path}$"
     if path in _SYMBOLS:
         return f"${_SYMBOLS[path]}$"
     return f"{path}{list(index)}" if index else path

@@ -29,14 +29,22 @@ def writable(path: PathLike) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if all goes well."""
+def replacing(path: PathLike, replace: bool = True) -> Iterator[Path]:
+    """Yields a path to write to, which takes the place of `path` if all goes well.
+
+    Without `replace`, a file that has appeared there meanwhile stays.
+    """
     target = writable(path)
     draft = target.with_name(f".jaxscm-{uuid.uuid4().hex}{as_path(path).suffix}")
     try:
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        if not replace:
+            with contextlib.suppress(OSError):  # It exists, or the file system has no links.
+                os.link(draft, target)
+            if target.exists():
+                return
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

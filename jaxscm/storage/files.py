@@ -3,44 +3,57 @@
 import csv
 import hashlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from jaxscm.dynamics.runs import Result, Simulation, require_single
+from jaxscm.dynamics.runs import Result
+from jaxscm.storage import exports, tables
 from jaxscm.storage.atomic import PathLike, as_path, replacing
 from jaxscm.storage.dataset import from_dataset, to_dataset
-from jaxscm.storage.functions import Function, table
+from jaxscm.storage.functions import Function
+from jaxscm.storage.store import open_store
+
+if TYPE_CHECKING:
+    import xarray
 
 _SEAL = b"jaxscm sha256:"
 
 
-def save(path: PathLike, result: Result | Function) -> None:
-    """Write a curve, a simulation, an activation or a schedule as netCDF.
+def save(path: PathLike, result: "Result | Function | xarray.Dataset") -> None:
+    """Write a curve, a simulation, a sweep, an activation or a schedule as netCDF.
 
     A `path` that ends in `.csv` exports a table instead. An existing file is replaced only once
     the new one is complete.
     """
+    as_dataset: Callable[[Any], Any]
+    as_rows: Callable[[Any], exports.Rows]
     with replacing(path) as draft:
-        if not isinstance(result, Result | Function):
+        if isinstance(result, Result):
+            as_dataset, as_rows = to_dataset, exports.of_result
+        elif isinstance(result, Function):
+            as_dataset, as_rows = to_dataset, exports.of_function
+        elif tables.is_sweep(result):
+            as_dataset, as_rows = tables.for_file, exports.of_sweep
+        else:
             raise ValueError(
-                f"Cannot save a {type(result).__name__}; give a curve, a simulation, or an object "
-                "from jaxscm.activations or jaxscm.schedules."
+                f"Cannot save a {type(result).__name__}; give a curve, a simulation, a sweep, or "
+                "an object from jaxscm.activations or jaxscm.schedules."
             )
         if not _is_csv(path):
-            to_dataset(result).to_netcdf(draft, engine="h5netcdf")
+            as_dataset(result).to_netcdf(draft, engine="h5netcdf")
             _seal(draft)
             return
         with draft.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows(_rows(result))
+            csv.writer(file).writerows(as_rows(result))
 
 
 def load(path: PathLike) -> Any:
-    """Read what `save` wrote as netCDF."""
+    """Read what `save` wrote as netCDF, or open the store of a sweep."""
     import xarray
 
+    if as_path(path).is_dir():
+        return open_store(as_path(path))
     if _is_csv(path):
         raise ValueError(f"{path} is a CSV export, which holds only a table; load the .nc file.")
     damaged = f"{path} is damaged or is not netCDF; restore it from a copy or solve it again."
@@ -52,7 +65,7 @@ def load(path: PathLike) -> Any:
     except Exception as error:  # What HDF5 raises depends on where the damage is.
         raise ValueError(damaged) from error
     try:
-        return from_dataset(dataset)
+        return tables.from_file(dataset) if tables.is_sweep(dataset) else from_dataset(dataset)
     except ValueError as error:
         raise ValueError(f"{path} {error}") from None
     except (KeyError, TypeError) as error:
@@ -74,22 +87,3 @@ def _seal_is_broken(data: bytes) -> bool:
 
 def _is_csv(path: PathLike) -> bool:
     return as_path(path).suffix.lower() == ".csv"
-
-
-def _rows(result: Result | Function) -> Iterator[Iterable[Any]]:
-    """Units and runs count from 1, and no text of the user's is written."""
-    if isinstance(result, Function):
-        yield (columns := table(result))
-        yield from zip(*columns.values(), strict=True)
-        return
-    require_single(result)
-    quantities = {name: np.asarray(getattr(result, name)) for name in ("eps_g", "Q", "R", "v")}
-    first = ["run"] if isinstance(result, Simulation) else []
-    yield [*first, "alpha", "quantity", "row", "column", "value"]
-    times = result.alpha.tolist()
-    for *run, time in np.ndindex(result.eps_g.shape):
-        for name, values in quantities.items():
-            for index, value in np.ndenumerate(values[*run, time]):
-                row, column, *_ = *(unit + 1 for unit in index), "", ""
-                place = [*(n + 1 for n in run), times[time], name, row, column]
-                yield [*place, "" if np.isnan(value) else value]

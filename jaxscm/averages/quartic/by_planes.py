@@ -127,8 +127,10 @@ class TwoSlopesTerm(ByPlanes):
         return fields.axes, two_slopes.Corner(fields.c, fields.s, odd, even)
 
     def _covariances(self, F: Any, G: Any, A: Couplings, same: bool) -> Float[Array, "I J"]:
-        one = two_slopes.covariance_on_a_line if same else two_slopes.covariance
-        return jax.vmap(jax.vmap(one, (None, 0, 0)), (0, None, 0))(F, G, A)
+        rows, columns = np.indices(A.shape[:2]).reshape(2, -1)
+        F, G = jax.tree.map(lambda x: x[rows], F), jax.tree.map(lambda x: x[columns], G)
+        each = jax.vmap(two_slopes.covariance_on_a_line) if same else two_slopes.covariances
+        return each(F, G, A.reshape(-1, 2, 2)).reshape(A.shape[:2])
 
     def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
         return 1

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxscm._batching import bounded_vmap
+from jaxscm._batching import summed_map
+from jaxscm._elementary import arcsin, diagonal, rsqrt
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.quartic.term import Network, quadruples, symmetric_from_upper
@@ -22,9 +23,24 @@ class ErfTerm:
         return None
 
     def summed(self, network: Network, prepared: None) -> Float[Array, "K K"]:
-        C, K, both = network.C, len(network.slopes), jnp.outer(network.weights, network.weights)
-        upper = bounded_vmap(lambda i, k: jnp.sum(both * _i4(C, i, k)), C.size)(*np.triu_indices(K))
-        return symmetric_from_upper(upper, K)
+        """Σ_ab w_a w_b `_i4`, over i ≤ k and a ≤ b only, with the pairs (i, k) on the last axis."""
+        C, w, K = network.C, network.weights, len(network.slopes)
+        (i, k), (a, b) = np.triu_indices(K), np.triu_indices(len(C))
+        # The two reweightings take C_ab to C_ab − first_a first_b − second_a second_b.
+        by_first = rsqrt(1 + C[i, i])
+        first, shared = C[:, i] * by_first, C[k, i] * by_first
+        by_second = rsqrt(1 + C[k, k] - shared * shared)
+        second = (C[:, k] - shared * first) * by_second
+        scale = rsqrt(1 + diagonal(C)[:, None] - first * first - second * second)
+        first, second = first * scale, second * scale
+
+        def term(a: Array, b: Array, weight: Scalar, C_ab: Scalar) -> Float[Array, " pairs"]:
+            sine = C_ab * scale[a] * scale[b] - first[a] * first[b] - second[a] * second[b]
+            return weight * arcsin(sine)
+
+        weights = np.where(a == b, 1, 2) * w[a] * w[b]
+        total = summed_map(term, len(i))(a.astype(np.uint32), b.astype(np.uint32), weights, C[a, b])
+        return symmetric_from_upper((2 / math.pi) ** 2 * by_first * by_second * total, K)
 
     def size(self, K: int, L: int) -> int:
         return 2 * quadruples(K, L)

@@ -6,19 +6,23 @@ planes. The integrand is bounded, also where fields coincide.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import roots_legendre
 
+from jaxscm._batching import looped_vmap
+from jaxscm._elementary import arctan
 from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
 from jaxscm.averages.quartic.planes import Matrix, align, product, rotation
 
 NODES = 24
+
+Vector = Sequence[Array]
 
 
 class Corner(NamedTuple):
@@ -41,22 +45,41 @@ def covariance_on_a_line(F: Corner, G: Corner, A: Matrix) -> Scalar:
     """
     rho = product(F.directions, product(A, G.directions.T))
     root = _root((1 - rho) * (1 + rho))
-    one_sign = 2 / math.pi * ((G.c**2 - G.s**2) * jnp.arctan(rho / root) + rho[:, ::-1] * root)
+    one_sign = 2 / math.pi * ((G.c**2 - G.s**2) * arctan(rho / root) + rho[:, ::-1] * root)
     return jnp.sum(jnp.outer(F.even * F.odd[::-1], G.even * G.odd[::-1]) * one_sign)
 
 
-def covariance(F: Corner, G: Corner, A: Matrix) -> Scalar:
+def covariances(F: Corner, G: Corner, A: Float[Array, "pairs 2 2"]) -> Float[Array, " pairs"]:
+    """All three arguments have an entry for each pair of planes."""
+    elementary, factor, geometry = jax.vmap(_outside_the_integral)(F, G, A)
+    return elementary + factor * looped_vmap(_integrand)(geometry).sum(axis=-1)
+
+
+class _Geometry(NamedTuple):
+    fields: Matrix  # z_3 and z_4 in their plane.
+    gram: Matrix  # AᵀA.
+    normals: Matrix  # To each of the two lines where S_1 S_2 jumps, as the second plane sees it.
+    tangents: Matrix
+
+
+def _outside_the_integral(F: Corner, G: Corner, A: Matrix) -> tuple[Scalar, Scalar, _Geometry]:
     odd, A = covariance_on_a_line(F, G, A), _feasible(A)
     projected = product(G.directions, A.T)  # The parts of z_3 and z_4 in the first plane.
     along, across = projected[0] * projected[1]
     with_product = 4 / math.pi * F.c * F.s * (along - across)
-    even = G.odd.prod() * with_product + G.even.prod() * _with_magnitudes(F, G, A)
     # For equal fields S_1 S_2 is constant. The root of a rounding error must not say otherwise.
-    return odd + jnp.where((F.c * F.s) ** 2 > 4 * epsilon(), F.even.prod() * even, 0)
+    even = jnp.where((F.c * F.s) ** 2 > 4 * epsilon(), F.even[0] * F.even[1], 0)
+    tangents = jnp.array([[F.s, -F.c], [F.s, F.c]])
+    geometry = G.directions, product(A.T, A), product(F.directions, A), product(tangents, A)
+    return (
+        odd + even * G.odd[0] * G.odd[1] * with_product,
+        even * G.even[0] * G.even[1] * (2 / math.pi) ** 2,
+        _Geometry(*geometry),
+    )
 
 
-def _with_magnitudes(F: Corner, G: Corner, A: Matrix) -> Scalar:
-    """By Price's theorem, the integrand is an average along the two lines where S_1 S_2 jumps.
+def _integrand(geometry: _Geometry) -> Float[Array, " nodes"]:
+    """By Price's theorem, it is an average along the two lines where S_1 S_2 jumps.
 
     There it has three fields left: t along the line, z_3 and z_4. Stein's lemma takes
     ⟨sign(t) S_3 |z_4|⟩ to the three partial correlations of these, as arcsines.
@@ -65,25 +88,25 @@ def _with_magnitudes(F: Corner, G: Corner, A: Matrix) -> Scalar:
     x = (points + 1) / 2
     # 1 − τ = x³ crowds the nodes where nearly equal fields make the integrand turn.
     tau, weights = 1 - x**3, 1.5 * x**2 * weights
-    f3, f4 = G.directions[..., None]
+    # Vectors are pairs of arrays here, so that all of this is one loop over the nodes.
+    (f3, f4), gram, normals, tangents = ([tuple(row) for row in matrix] for matrix in geometry)
 
     # What the first plane leaves of the second has the covariance 1 − τ² AᵀA.
-    rest = np.eye(2)[..., None] - tau**2 * product(A.T, A)[..., None]
-    volume = _root(rest[0, 0] * rest[1, 1] - rest[0, 1] ** 2)
-    angle_34 = jnp.arctan(_dot(f3, _dot(rest, f4[:, None])) / (2 * G.c * G.s * volume))
+    rest = [[float(m == n) - tau**2 * gram[m][n] for n in (0, 1)] for m in (0, 1)]
+    volume = _root(_cross(*rest))
+    angle_34 = arctan(_dot(f3, [_dot(row, f4) for row in rest]) / (_cross(f4, f3) * volume))
 
-    def on_line(normal: Float[Array, " 2"], tangent: Float[Array, " 2"]) -> Array:
-        a, b = _dot(A, normal[:, None])[:, None], tau * _dot(A, tangent[:, None])[:, None]
-        left_3, left_4 = (f - tau**2 * _dot(a, f) * a for f in (f3, f4))
+    def on_line(a: Vector, tangent: Vector) -> Array:
+        b = tau * tangent[0], tau * tangent[1]
+        left_3, left_4 = ([f[n] - tau**2 * (_dot(a, f) * a[n]) for n in (0, 1)] for f in (f3, f4))
         std_3, std_4, shared = _root(_dot(f3, left_3)), _root(_dot(f4, left_4)), _dot(f3, left_4)
-        angle_t3 = jnp.arctan(_cross(left_4, b) / (std_4 * volume))
-        angle_t4 = jnp.arctan(_cross(b, left_3) / (std_3 * volume))
+        angle_t3 = arctan(_cross(left_4, b) / (std_4 * volume))
+        angle_t4 = arctan(_cross(b, left_3) / (std_3 * volume))
         sign_3 = std_4 * angle_t3 + shared / std_3 * angle_t4 + _dot(b, f4) * angle_34
         sign_4 = std_3 * angle_t4 + shared / std_4 * angle_t3 + _dot(b, f3) * angle_34
         return _dot(a, f3) * sign_3 + _dot(a, f4) * sign_4
 
-    tangents = jnp.array([[F.s, -F.c], [F.s, F.c]])
-    return (2 / math.pi) ** 2 * jnp.sum(weights * jax.vmap(on_line)(F.directions, tangents))
+    return weights * sum(map(on_line, normals, tangents))
 
 
 def _feasible(A: Matrix) -> Matrix:
@@ -93,11 +116,11 @@ def _feasible(A: Matrix) -> Matrix:
     return A + jax.lax.stop_gradient(clipped - A)
 
 
-def _dot(a: Array, b: Array) -> Array:
+def _dot(a: Vector, b: Vector) -> Array:
     return a[0] * b[0] + a[1] * b[1]
 
 
-def _cross(a: Array, b: Array) -> Array:
+def _cross(a: Vector, b: Vector) -> Array:
     return a[0] * b[1] - a[1] * b[0]
 
 

@@ -1,0 +1,181 @@
+"""Sweeps against compiled and vectorised rivals on the same cores, on a CPU or a GPU.
+
+    python benchmarks/sweeps.py [speed] [single] [growth] [memory]
+
+Each side runs the fastest of its settings that keeps every curve within 1e-6. jaxscm is timed as
+users call it, from the checks to the finished Dataset. The rivals run in a warm process per core,
+and compute the overlaps alone. On a GPU, 65,536 curves are timed as well.
+"""
+
+import functools
+import math
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sweep_rivals as rivals
+
+ERROR, CURVES = 1e-6, 1024
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+RTOLS = (3e-6, 1e-6, 3e-7, 1e-7, 1e-8)
+
+# The rivals' processes import this file too, and must not take the GPU.
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    import jax
+    from measure import compare, fastest_within, machine, print_table
+
+    import jaxscm as scm
+
+
+def erf_sweep(curves: int) -> Callable[..., Any]:
+    scenario, start = scm.Scenario("erf", "erf", np.eye(3)), scm.State(*rivals.ERF_START)
+    over = {"eta": np.linspace(0.1, 0.5, curves)}
+    return functools.partial(scm.sweep, scenario, start, rivals.ERF_ALPHA, over, progress=False)
+
+
+def gelu_sweep(curves: int) -> Callable[..., Any]:
+    scenario = scm.Scenario("gelu", "swish", rivals.GELU_T, small_eta=True)
+    starts = [scm.State(Q, R) for Q, R in rivals.gelu_starts(curves)]
+    over = {"start": starts}
+    return functools.partial(
+        scm.sweep, scenario, starts[0], rivals.GELU_ALPHA, over, progress=False
+    )
+
+
+def overlaps(sweep: Callable[..., Any], **options: Any) -> np.ndarray:
+    table = sweep(**options)
+    assert not table.status.any()
+    return table.R.values
+
+
+def timed(run: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    run()
+    return time.perf_counter() - began
+
+
+def loosest(runs: dict[str, Callable[[], np.ndarray]], truth: np.ndarray) -> str:
+    return next(name for name, run in runs.items() if np.abs(run() - truth).max() <= ERROR)
+
+
+def race(name: str, sweep: Callable[..., Any], rival: rivals.Rival, pool: Any) -> list[list[str]]:
+    def theirs(setting: Any, every: int = 1) -> np.ndarray:
+        solve = functools.partial(rival.solve, setting)
+        return np.array(pool.map(solve, rival.points(CURVES)[::every], chunksize=4))
+
+    compiling = timed(sweep) - timed(sweep)
+    truth = overlaps(sweep, rtol=1e-12, resolution=96)
+    assert np.abs(theirs(rival.exact, 32) - truth[::32]).max() < ERROR / 100
+    # The rival's setting is chosen on a sample, which can only flatter it.
+    tries = {setting: functools.partial(theirs, setting, 16) for setting in rival.settings}
+    setting = fastest_within(compare(tries, truth[::16], rounds=1), ERROR)[0]
+    ours = {f"rtol {r:g}": functools.partial(overlaps, sweep, rtol=r) for r in RTOLS}
+    tuned = loosest(ours, truth)
+    runs = {
+        "rival": functools.partial(theirs, setting),
+        tuned: ours[tuned],
+        "defaults": functools.partial(overlaps, sweep),
+    }
+    timings = compare(runs, truth, rounds=1)
+    return [
+        [
+            name,
+            f"{rival.name}, {setting}" if side == "rival" else f"jaxscm, {side}",
+            f"{error:.0e}",
+            f"{CURVES / seconds:,.0f}",
+            f"{timings['rival'].seconds / seconds:.3g}",
+            f"{compiling:.1f} s" if side == "defaults" else "",
+        ]
+        for side, (error, seconds, _) in timings.items()
+    ]
+
+
+def speed() -> None:
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    with multiprocessing.get_context("spawn").Pool(CORES, rivals.warm_up) as pool:
+        rows = race("peer-erf-three", erf_sweep(CURVES), rivals.ERF, pool)
+        rows += race("gelu-learns-swish", gelu_sweep(CURVES), rivals.GELU, pool)
+    print_table(["case", "solver", "error", "curves per second", "ratio", "compilation"], rows)
+
+
+def single() -> None:
+    problem = scm.Scenario("erf", "erf", np.eye(3), eta=0.1), scm.State(*rivals.ERF_START)
+
+    def solve(rtol: float | None) -> np.ndarray:
+        return np.asarray(scm.solve(*problem, rivals.ERF_ALPHA, rtol=rtol).R)
+
+    ours = {f"rtol {r:g}" if r else "defaults": functools.partial(solve, r) for r in (None, *RTOLS)}
+    theirs = {rtol: functools.partial(rivals.ERF.solve, rtol, 0.1) for rtol in rivals.ERF.settings}
+    timings = compare(ours | theirs, rivals.ERF.solve(rivals.ERF.exact, 0.1))
+    best = [fastest_within({k: timings[k] for k in side}, ERROR)[0] for side in (theirs, ours)]
+    print_table(
+        ["one curve of peer-erf-three", "error", "time", "ratio", "first call"],
+        (
+            [
+                f"jaxscm, {name}" if name in ours else f"{rivals.ERF.name}, {name}",
+                f"{timings[name].error:.0e}",
+                f"{1e3 * timings[name].seconds:.2f} ms",
+                f"{timings[best[0]].seconds / timings[name].seconds:.3g}",
+                f"{timings[name].first_call:.1f} s" if name in ours else "",
+            ]
+            for name in (*best, "defaults")
+        ),
+    )
+
+
+def growth() -> None:
+    sizes = (1024, 10_240) if jax.default_backend() == "cpu" else (1024, 10_240, 65_536)
+    rows = []
+    for name, case in (("peer-erf-three", erf_sweep), ("gelu-learns-swish", gelu_sweep)):
+        sweeps = {size: functools.partial(case(size), rtol=3e-7) for size in sizes}
+        first = {size: timed(sweep) for size, sweep in sweeps.items()}
+        best = dict.fromkeys(sizes, math.inf)
+        for size in 3 * sizes:
+            best[size] = min(best[size], timed(sweeps[size]))
+        for size, seconds in best.items():
+            times = f"{first[size]:.1f} s", f"{seconds:.2f} s", f"{seconds / best[sizes[0]]:.1f}"
+            rows.append([name, f"{size:,}", *times, f"{size / seconds:,.0f}"])
+    print_table(["case", "curves", "first call", "warm", "ratio", "curves per second"], rows)
+
+
+def memory() -> None:
+    def peak(curves: int) -> list[str]:
+        command = [sys.executable, __file__, "stored", str(curves)]
+        quiet = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        return subprocess.check_output(command, text=True, env=quiet).strip().split("|")
+
+    print_table(["curves in a store", "on disk", "peak memory"], map(peak, (10_000, 100_000)))
+
+
+def stored(curves: int) -> None:
+    import resource
+
+    scenario = scm.Scenario("gelu", "swish", rivals.GELU_T, small_eta=True)
+    start, over = scm.State(*rivals.gelu_starts(1)[0]), {"eta": np.linspace(0.5, 1, curves)}
+    with tempfile.TemporaryDirectory() as folder:
+        scm.sweep(scenario, start, np.arange(101), over, store=folder, rtol=3e-7, progress=False)
+        size = sum(path.stat().st_size for path in Path(folder).iterdir())
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    unit = 1 if sys.platform == "darwin" else 1024
+    print(f"{curves:,}|{size / 1e6:,.0f} MB|{peak * unit / 1e6:,.0f} MB")
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["stored"]:
+        return stored(int(sys.argv[2]))
+    parts = {part.__name__: part for part in (speed, single, growth, memory)}
+    print(f"{machine()}, {CORES} cores", end="\n\n")
+    for name in sys.argv[1:] or parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

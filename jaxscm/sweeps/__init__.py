@@ -1,0 +1,1 @@
+"""Many curves at once: on all cores, on GPUs or on a cluster."""

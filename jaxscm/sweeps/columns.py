@@ -1,0 +1,166 @@
+"""The values of one swept key: converted, checked, stacked by structure, and labelled."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from jaxscm._inputs import as_flag, as_floats, is_traced, require_non_negative
+from jaxscm._precision import dtype
+from jaxscm.activations.conversion import as_activation, as_student
+from jaxscm.dynamics.scenario import RATES, Scenario, as_rate
+from jaxscm.dynamics.state import State
+
+KEPT = object()  # In place of a value: this point keeps what the scenario or the start has.
+
+
+@dataclass(frozen=True)
+class Column:
+    """Value n is row `rows[n]` of `stacks[kinds[n]]`. A kind of −1 stands for `KEPT`."""
+
+    key: str
+    dims: tuple[str, ...]  # The dimensions that it varies along.
+    stacks: list[Any]
+    kinds: Int[np.ndarray, " values"]
+    rows: Int[np.ndarray, " values"]
+    labels: np.ndarray | None  # Numbers or text. Matrices and states have none.
+
+    def padded(self, part: Callable[[Any], Any] = lambda stack: stack) -> np.ndarray:
+        """All values, or one part of each, in a single array that is filled up with NaN."""
+        parts = {n: part(stack) for n, stack in enumerate(self.stacks) if stack is not None}
+        shape = np.max([x.shape[1:] for x in parts.values()], axis=0).astype(int)
+        values = np.full((len(self.kinds), *shape), np.nan)
+        for kind, x in parts.items():
+            values[self.kinds == kind, *map(slice, x.shape[1:])] = x
+        return values
+
+
+def take(stack: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda x: x[rows] if isinstance(x, np.ndarray) else x, stack)
+
+
+def as_list(key: str, values: Any) -> Any:
+    """A list or a NumPy array with one entry for each value."""
+    if is_traced(values if isinstance(values, jax.Array | State) else ()):
+        raise ValueError("sweep cannot run under jit, vmap or grad; for slopes, give it `wrt`.")
+    if isinstance(values, State) and np.ndim(values.Q) == 3:  # From jax.vmap.
+        stack = jax.tree.map(np.asarray, values)
+        return [take(stack, n) for n in range(len(stack.Q))]
+    is_array = hasattr(values, "__array__")
+    if isinstance(values, str | bytes | Mapping | set | frozenset) or not (
+        np.ndim(values) > 0 if is_array else isinstance(values, Iterable)
+    ):
+        raise ValueError(f"The values of {key} must be a list, got {str(values)[:60]!r}.")
+    values = np.asarray(values) if is_array else list(values)
+    if not len(values):
+        raise ValueError(f"{key} has no values; give at least one.")
+    return values
+
+
+def as_column(key: str, dims: tuple[str, ...], values: Any) -> Column:
+    if key not in ("student", "teacher", "small_eta", "start") and _are_numbers(values):
+        numbers = np.asarray(as_floats(f"The values of {key}", values, 1))
+        if key in RATES:
+            require_non_negative(f"A value of {key}", numbers)
+        kinds, rows = np.zeros(len(numbers), np.int8), np.arange(len(numbers))
+        # The labels stay in float64, so that they can be selected by in float32 too.
+        return Column(key, dims, [numbers], kinds, rows, np.asarray(values, float))
+    seen: dict[Any, Any] = {}
+    converted = []
+    for value in values:
+        name = value if isinstance(value, str) else id(value)
+        if name not in seen:  # The value is held too, or its id could be used again.
+            seen[name] = value, value if value is KEPT else _converted(key, value)
+        converted.append(seen[name][1])
+    return Column(key, dims, *_stacked(converted), _labels(key, values, converted))
+
+
+def _are_numbers(values: Any) -> bool:
+    if isinstance(values, np.ndarray):
+        return values.ndim == 1 and values.dtype.kind in "iuf"
+    return all(type(x) in (int, float, np.float64) for x in values)
+
+
+def _converted(key: str, value: Any) -> Any:
+    if key == "start":
+        if not isinstance(value, State) or np.ndim(value.Q) != 2:
+            raise ValueError(f"Each start must be one jaxscm.State, got {type(value).__name__}.")
+        return value
+    if key in ("student", "teacher"):
+        return as_student(value) if key == "student" else as_activation(value, key)
+    if key == "small_eta":
+        return as_flag(key, value)
+    if key == "eta" and callable(value):
+        return as_rate(value)
+    if key == "teacher_v" and value is None:
+        return None
+    if key == "T":
+        return Scenario("linear", "linear", value).T
+    try:
+        ndim = 0 if key in RATES else 1 if key == "teacher_v" else min(np.ndim(value), 2)
+    except ValueError:  # Rows of unequal length.
+        ndim = 2
+    numbers = as_floats(f"Each value of {key}", value, ndim)
+    if key in RATES:
+        require_non_negative(f"A value of {key}", numbers)
+    return numbers
+
+
+def _stacked(values: list[Any]) -> tuple[list[Any], np.ndarray, np.ndarray]:
+    members: dict[Any, tuple[int, list[Any]]] = {}
+    kinds, rows = np.full(len(values), -1), np.zeros(len(values), int)
+    for n, value in enumerate(values):
+        if value is not KEPT:
+            leaves, structure = jax.tree.flatten(value)
+            shapes = value if isinstance(value, bool) else tuple(x.shape for x in leaves)
+            kinds[n], alike = members.setdefault((structure, shapes), (len(members), []))
+            rows[n] = len(alike)
+            alike.append(leaves)
+    stacks = [
+        shapes
+        if isinstance(shapes, bool)
+        else structure.unflatten(map(_stack, zip(*alike, strict=True)))
+        for (structure, shapes), (_, alike) in members.items()
+    ]
+    return stacks, kinds, rows
+
+
+def _stack(leaves: tuple[Any, ...]) -> np.ndarray:
+    try:
+        stack = np.array([np.asarray(x) for x in leaves])
+    except jax.errors.TracerArrayConversionError:
+        raise ValueError("sweep cannot run under jit, vmap or grad; give it `wrt`.") from None
+    return stack.astype(dtype()) if stack.dtype.kind == "f" else stack
+
+
+def _labels(key: str, given: Any, values: list[Any]) -> np.ndarray | None:
+    if key == "small_eta":
+        return np.array(values, bool)
+    if key in ("student", "teacher") or any(map(callable, values)):
+        # Two different functions may well have the same name.
+        meanings: dict[str, list[Any]] = collections.defaultdict(list)
+        labels = []
+        for written, value in zip(given, values, strict=True):
+            text = str(written) if isinstance(written, str) else label(value)
+            if not any(value is x or _alike(value, x) for x in meanings[text]):
+                meanings[text].append(value)
+            place = next(n for n, x in enumerate(meanings[text]) if value is x or _alike(value, x))
+            labels.append(f"{text} {place + 1}" if place else text)
+        return np.array(labels)
+    if all(x is KEPT or getattr(x, "ndim", None) == 0 for x in values):
+        return np.array([np.nan if x is KEPT else float(x) for x in given])
+    return None
+
+
+def _alike(one: Any, other: Any) -> bool:
+    return type(one) is type(other) and bool(one == other)
+
+
+def label(value: Any) -> str:
+    if not callable(value):
+        return f"{float(value):.15g}"
+    return repr(value) if repr(value).startswith(value.name) else value.name

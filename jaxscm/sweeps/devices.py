@@ -1,0 +1,80 @@
+"""This process's devices, and how many points to give one of them at a time."""
+
+import contextlib
+import functools
+import os
+import queue
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxscm._batching import on_cpu
+
+_MOST_ON_A_CORE, _MOST_ON_A_GPU = 256, 2**16
+_WORK_ON_A_CORE, _BYTES_ON_A_CORE = 2**16, 2**26
+_BATCHES_PER_GPU = 2  # One runs while the host prepares the next.
+
+
+class Demand(NamedTuple):
+    """What one point needs, roughly."""
+
+    work: int  # The numbers in one evaluation of the rates.
+    result_bytes: int
+    working_bytes: int
+
+
+class Capacity(NamedTuple):
+    lanes: int  # How many batches can run at once.
+    devices: int
+    in_turn: bool  # Whether a batch's points run one after another.
+    memory: int  # In bytes, for one batch.
+
+    def room(self, demand: Demand, points: int) -> int:
+        """The size of a batch: a power of two, since each size is a separate compilation."""
+        if self.in_turn:  # Short enough to show progress, and to lose little if it is killed.
+            most = min(_WORK_ON_A_CORE // demand.work, self.memory // demand.result_bytes)
+            return _power_of_two(min(most, _MOST_ON_A_CORE))
+        most = min(self.memory // (demand.result_bytes + demand.working_bytes), _MOST_ON_A_GPU)
+        return _power_of_two(min(most, 2 * points - 1))
+
+
+def _power_of_two(at_most: int) -> int:
+    return 1 << max(at_most, 1).bit_length() - 1
+
+
+def local_capacity() -> Capacity:
+    devices = jax.local_devices()
+    if on_cpu():
+        return Capacity(max(_cores(), len(devices)), len(devices), True, _BYTES_ON_A_CORE)
+    free = min(_free_memory(device) for device in devices)
+    lanes = _BATCHES_PER_GPU * len(devices)
+    return Capacity(lanes, len(devices), False, free // (2 * _BATCHES_PER_GPU))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _free_memory(device: Any) -> int:
+    stats = device.memory_stats() or {}
+    return stats.get("bytes_limit", 2**32) - stats.get("bytes_in_use", 0)
+
+
+@functools.cache
+def _idle() -> "queue.SimpleQueue[Any]":
+    devices, idle = jax.local_devices(), queue.SimpleQueue[Any]()
+    for lane in range(local_capacity().lanes):
+        idle.put(devices[lane % len(devices)])
+    return idle
+
+
+@contextlib.contextmanager
+def idle_device() -> Iterator[Any]:
+    """Waits for a lane, so that a Dask worker with many threads does not overfill its GPU."""
+    idle = _idle()
+    device = idle.get()
+    try:
+        yield device
+    finally:
+        idle.put(device)

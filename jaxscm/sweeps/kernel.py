@@ -1,0 +1,133 @@
+"""The compiled program that solves a batch of points on one device.
+
+A CPU core solves them one after another, so each takes only its own steps. A GPU takes them all
+at once under `vmap`.
+"""
+
+import functools
+import threading
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxscm._modules import assemble
+from jaxscm._types import Scalar
+from jaxscm.averages.methods import Scheme
+from jaxscm.dynamics import equations
+from jaxscm.dynamics.curve import Curve
+from jaxscm.dynamics.integration import integrate
+from jaxscm.dynamics.options import Plan
+from jaxscm.dynamics.paths import with_numbers
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.state import State
+from jaxscm.dynamics.validation import check_schedule
+from jaxscm.sweeps.columns import take
+from jaxscm.sweeps.grid import MAX_STRUCTURES
+from jaxscm.sweeps.outputs import Outputs, slope_name
+
+
+class Shared(NamedTuple):
+    """The numbers that all points have in common."""
+
+    alpha: Float[Array, " time"]
+    until: Scalar | None
+    target: Scalar | None
+    promise: float
+
+
+class Solved(NamedTuple):
+    variables: dict[str, Any]
+    final: State
+    errors: Float[Array, "*points 4"]  # The three of `probing.Errors`, and the largest variance.
+
+
+class Kernel(NamedTuple):
+    plan: Plan
+    outputs: Outputs
+    in_turn: bool
+
+
+def _solve_point(
+    kernel: Kernel, scheme: Scheme, shared: Shared, scenario: Scenario, start: State
+) -> Solved:
+    alpha, until, target, promise = shared
+    valid = check_schedule(scenario, start.alpha, alpha[-1])
+
+    def solve(numbers: dict[str, Array]) -> tuple[dict[str, Array], Solved]:
+        problem = with_numbers(scenario, start, numbers)
+        undecided = None if valid is True else valid
+        outcome = integrate(kernel.plan, scheme, *problem, alpha, until, promise, undecided)
+        curve = assemble(Curve, **outcome.results, until=until)
+        last = curve.eps_g[-1]
+        if until is not None:
+            last = equations.eps_g(
+                problem[0], equations.averages_for(problem[0], scheme), curve.final
+            )
+        variables = kernel.outputs.measure(curve, last, target)
+        errors = jnp.array([*outcome.errors, outcome.largest_variance])
+        smooth = {name: variables[name] for name in kernel.outputs.with_slopes}
+        return smooth, Solved(variables, curve.final, errors)
+
+    if not (numbers := kernel.outputs.numbers(scenario, start)):
+        return solve({})[1]
+    slopes, solved = jax.jacfwd(solve, has_aux=True)(numbers)
+    for name, by_path in slopes.items():
+        solved.variables.update({slope_name(name, path): x for path, x in by_path.items()})
+    return solved
+
+
+def _solve_batch(
+    kernel: Kernel, scheme: Scheme, shared: Shared, batch: Any, count: Int[Array, ""]
+) -> Solved:
+    def one(problem: tuple[Scenario, State]) -> Solved:
+        return _solve_point(kernel, scheme, shared, *problem)
+
+    if not kernel.in_turn:
+        return jax.vmap(one)(batch)
+    solve = jax.jit(one)
+
+    def skip(problem: Any) -> Solved:
+        return jax.tree.map(jnp.zeros_like, solve.eval_shape(problem))
+
+    # Unlike a loop up to `count`, a scan lets JAX drop diffrax's unused callbacks.
+    wanted = jnp.arange(len(batch[1].Q)) < count
+    return jax.lax.map(lambda row: jax.lax.cond(row[0], solve, skip, row[1]), (wanted, batch))
+
+
+class _Program:
+    """Compiled by the first thread that needs it, while the others wait."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        options = kernel.plan.compiler_options
+        self._jitted = jax.jit(functools.partial(_solve_batch, kernel), compiler_options=options)
+        self._lock, self._compiled = threading.Lock(), None
+
+    def __call__(self, *arguments: Any) -> Solved:
+        with self._lock:
+            compiled: Any = self._compiled or self._jitted.lower(*arguments).compile()
+            self._compiled = compiled
+        return compiled(*arguments)
+
+
+@functools.lru_cache(maxsize=MAX_STRUCTURES)
+def _program(kernel: Kernel, *signature: Any) -> _Program:
+    return _Program(kernel)
+
+
+_looking_up = threading.Lock()
+
+
+def solve_batch(
+    kernel: Kernel, scheme: Scheme, shared: Shared, batch: Any, room: int, device: Any
+) -> Solved:
+    """The program has `room` for so many points, so it serves a batch of any smaller size."""
+    count = len(batch[1].Q)
+    filled = take(batch, np.minimum(np.arange(room), count - 1))
+    arguments = jax.device_put((scheme, shared, filled, np.int32(count)), device)
+    leaves, structure = jax.tree.flatten(arguments)
+    with _looking_up:
+        program = _program(kernel, device, structure, *((x.shape, x.dtype) for x in leaves))
+    return take(jax.device_get(program(*arguments)), slice(count))

@@ -1,0 +1,171 @@
+"""`sweep`: check everything, then solve the missing chunks and gather them."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxscm._errors import SeedWarning, warn
+from jaxscm._inputs import as_count, as_flag, as_progress, is_traced
+from jaxscm._precision import dtype
+from jaxscm.averages.quartic.choice import as_method, to_text
+from jaxscm.dynamics.direct import is_top_level
+from jaxscm.dynamics.options import as_error_level
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.state import State
+from jaxscm.dynamics.validation import are_possible, as_times, check_types
+from jaxscm.storage.atomic import PathLike
+from jaxscm.storage.store import Store
+from jaxscm.storage.tables import Chunked, InMemory, Table, widest
+from jaxscm.sweeps.chunk import Chunk, Recipe, Task
+from jaxscm.sweeps.frame import frame
+from jaxscm.sweeps.grid import MAX_POINTS, Grid, as_axes
+from jaxscm.sweeps.identity import digests
+from jaxscm.sweeps.kernel import Shared
+from jaxscm.sweeps.outputs import as_outputs
+from jaxscm.sweeps.reporting import fault, report
+from jaxscm.sweeps.survey import as_options, default_chunk_size, survey
+from jaxscm.sweeps.workers import Workers
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def sweep(
+    scenario: Scenario,
+    start: State,
+    alpha: Any,
+    over: Mapping[Any, Any] | Sequence[Mapping[str, Any]],
+    *,
+    store: PathLike | None = None,
+    client: Any = None,
+    keep: str | Sequence[str] | None = None,
+    target: float | None = None,
+    wrt: str | Sequence[str] | None = None,
+    chunk_size: int | None = None,
+    until: float | None = None,
+    throw: bool = False,
+    progress: bool | None = None,
+    **options: Any,
+) -> "xarray.Dataset":
+    """Solve many curves, on all cores or local GPUs. See docs/sweeps.md.
+
+    Args:
+        scenario, start, alpha: as for `solve`. Each point changes some of the first two.
+        over: a dict from keys to lists, for a grid with a dimension per key; or a list of dicts,
+            for one dimension `point`. A key is a field of the scenario, a path such as
+            "student.beta" or "start.R", or "start". A tuple of keys varies them together.
+        store: a folder that takes each chunk as it finishes. The same call resumes from there.
+        client: a `dask.distributed.Client` whose workers do the solving.
+        keep: the variables to return: any of eps_g, Q, R and v, which are the default, and of
+            final_error, time_to_error, final_Q, final_R and final_v.
+        target: the ε_g for time_to_error. With `until` in its place, each run ends there.
+        wrt: parameters as for `sensitivity`, to get slopes such as d_eps_g_d_eta.
+        chunk_size: the most points in one piece of work; by default fitted to the device.
+        throw: raise `SolveError` at the end if a point failed. Its `curve` is the Dataset.
+        progress: show a progress bar; by default on a terminal and in a notebook.
+        until, options: those of `solve`, such as `rtol`, `order` and `method`.
+
+    Returns:
+        The kept variables, and each point's `status`, `steps`, `truncation_error` and
+        `final_alpha`. A point that failed holds NaN from there on.
+    """
+    check_types(scenario, start)
+    if not is_top_level() or is_traced((scenario, start, alpha)):
+        raise ValueError("sweep cannot run under jit, vmap or grad; for slopes, give it `wrt`.")
+    options, workers = as_options(options), Workers(client)
+    throw, progress = as_flag("throw", throw), as_progress(progress)
+    chunk_size = None if chunk_size is None else as_count("chunk_size", chunk_size, MAX_POINTS)
+    alpha = np.asarray(as_times(alpha, None)[0])
+    levels = {
+        "until": as_error_level("until", until)[0],
+        "target": as_error_level("target", target)[0],
+    }
+    outputs = as_outputs(keep, wrt, **levels)
+    if target is not None and len(alpha) < 2:
+        raise ValueError("target needs many times in alpha; or give `until`, which needs one.")
+    axes = as_axes(over, scenario, start)
+    grid = Grid(scenario, start, axes)
+    surveys = [survey(grid, n, alpha, outputs, options) for n in range(grid.structures)]
+    _require_a_possible_point(grid, alpha)
+
+    layout = widest(each.layout for each in surveys)
+    settings = _settings(options, levels)
+    table = Table(frame(grid, axes, alpha, layout, settings), grid.sizes, layout)
+    results: InMemory | Store
+    if store is None:
+        results = InMemory(table)
+    else:
+        asked = {"scenario": grid.base[0], "start": grid.base[1], "alpha": alpha, **settings}
+        asked |= {"solver": options["solver"], "keep or wrt": outputs}
+        asked |= {"over": (grid.sizes, grid.columns, axes.coordinates)}
+        results = Store.resumed(store, table, digests(asked))
+
+    if results.is_complete():
+        results.begin(results.chunk_size)
+    else:
+        capacity = workers.capacity()
+        results.begin(chunk_size or default_chunk_size(capacity, surveys, table))
+        most = min(results.chunk_size, chunk_size or MAX_POINTS)
+        recipes = [each.recipe(capacity, most) for each in surveys]
+        shared = Shared(alpha, levels["until"], levels["target"], promise=0.0)
+        task = Task([], shared, outputs, layout, capacity.in_turn, dtype() == np.float64)
+        _gather(results, workers.run(_tasks(results, grid, recipes, task)), progress)
+    dataset = results.dataset()
+    report(dataset, grid, alpha, throw)
+    return dataset
+
+
+def _require_a_possible_point(grid: Grid, alpha: np.ndarray) -> None:
+    for first in range(0, len(grid), 64):
+        for _, _, scenario, start in grid.problems(np.arange(first, min(first + 64, len(grid)))):
+            if are_possible(scenario, start, alpha[0]).any():
+                return
+    raise ValueError(fault(grid, 0, alpha))
+
+
+def _settings(options: dict[str, Any], levels: dict[str, Any]) -> dict[str, Any]:
+    """As they were given, so None stands for a default, which may differ from point to point."""
+    method, numbers = as_method(options["method"]), options | levels
+    return {
+        **{
+            name: None if numbers[name] is None else float(numbers[name])
+            for name in ("order", "resolution", "rtol", "atol", "max_steps", "until", "target")
+        },
+        "method": None if method is None else to_text(method),
+        "solver": options["solver"] and type(options["solver"]).__name__,
+        "precision": dtype().name,
+    }
+
+
+def _tasks(
+    results: Chunked, grid: Grid, recipes: list[Recipe], task: Task
+) -> Iterator[tuple[int, Task]]:
+    for chunk in results.missing():
+        batches = grid.problems(np.array(results.points_of(chunk)))
+        yield chunk, task._replace(parts=[(recipes[each.structure], each) for each in batches])
+
+
+def _gather(
+    results: InMemory | Store, finished: Generator[tuple[int, Chunk], None, None], progress: bool
+) -> None:
+    done, lost_seed = sum(len(results.points_of(chunk)) for chunk in results.done), None
+    with contextlib.closing(finished), _bar(done, results.table.points, progress) as advance:
+        for chunk, solved in finished:
+            results.write(chunk, solved.variables)
+            advance(len(results.points_of(chunk)))
+            lost_seed = lost_seed or solved.lost_seed
+    if lost_seed:
+        warn(lost_seed, SeedWarning)
+
+
+@contextlib.contextmanager
+def _bar(done: int, total: int, shown: bool) -> Iterator[Callable[[int], object]]:
+    if not shown:
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(initial=done, total=total, unit=" curves", smoothing=0.1) as bar:
+        yield bar.update
