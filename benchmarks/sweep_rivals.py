@@ -56,6 +56,6 @@ GELU = Rival(
     "NumPy + SciPy",
     gelu_starts,
     _solve_gelu,
-    [(m, 28, rtol) for m in ("LSODA", "RK45", "DOP853") for rtol in (1e-6, 3e-7, 1e-7, 3e-8)],
+    [(m, 28, rtol) for m in ("LSODA", "RK45", "DOP853") for rtol in (3e-7, 1e-7, 3e-8, 1e-8)],
     ("DOP853", 64, 1e-12),
 )

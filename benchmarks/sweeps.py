@@ -24,7 +24,7 @@ import sweep_rivals as rivals
 
 ERROR, CURVES = 1e-6, 1024
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-RTOLS = (3e-6, 1e-6, 3e-7, 1e-7, 1e-8)
+RTOLS = (3e-6, 1e-6, 5e-7, 2e-7, 1e-7, 3e-8, 1e-8)
 
 # The rivals' processes import this file too, and must not take the GPU.
 if __name__ == "__main__":
@@ -62,7 +62,7 @@ def timed(run: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-def loosest(runs: dict[str, Callable[[], np.ndarray]], truth: np.ndarray) -> str:
+def loosest(runs: dict[Any, Callable[[], np.ndarray]], truth: np.ndarray) -> Any:
     return next(name for name, run in runs.items() if np.abs(run() - truth).max() <= ERROR)
 
 
@@ -74,10 +74,17 @@ def race(name: str, sweep: Callable[..., Any], rival: rivals.Rival, pool: Any) -
     compiling = timed(sweep) - timed(sweep)
     truth = overlaps(sweep, rtol=1e-12, resolution=96)
     assert np.abs(theirs(rival.exact, 32) - truth[::32]).max() < ERROR / 100
-    # The rival's setting is chosen on a sample, which can only flatter it.
-    tries = {setting: functools.partial(theirs, setting, 16) for setting in rival.settings}
-    setting = fastest_within(compare(tries, truth[::16], rounds=1), ERROR)[0]
-    ours = {f"rtol {r:g}": functools.partial(overlaps, sweep, rtol=r) for r in RTOLS}
+    # The rival's settings are ranked on a sample. The first that holds for all curves is timed.
+    tries = {setting: functools.partial(theirs, setting, 32) for setting in rival.settings}
+    sampled = compare(tries, truth[::32], rounds=1)
+    ranked = sorted((x.seconds, name) for name, x in sampled.items() if x.error <= ERROR)
+    setting = loosest({name: functools.partial(theirs, name) for _, name in ranked}, truth)
+    ours = {
+        f"rtol {rtol:g}, resolution 32": functools.partial(
+            overlaps, sweep, rtol=rtol, resolution=32
+        )
+        for rtol in RTOLS
+    }
     tuned = loosest(ours, truth)
     runs = {
         "rival": functools.partial(theirs, setting),

@@ -20,6 +20,14 @@ def rsqrt(x: Values) -> Values:
     return jnp.sqrt(1 / x)
 
 
+def powers(x: Array, exponents: np.ndarray) -> Array:
+    """As products of x, x², x⁴, … Unlike `x ** exponents`, it has a gradient at zero."""
+    result = jnp.ones(exponents.shape, x.dtype)
+    for bit in range(int(exponents.max()).bit_length()):
+        result, x = result * jnp.where(exponents >> bit & 1, x, 1), x * x
+    return result
+
+
 def diagonal(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
     """A strided slice, which XLA fuses where `jnp.diagonal` would gather or reduce."""
     return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))

@@ -27,3 +27,11 @@ def curve():
 @pytest.fixture(scope="session")
 def runs():
     return scm.load(DATA / "formats" / "simulation-v1.nc")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _cache_of_our_own(tmp_path_factory):
+    """The command keeps compiled programs there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

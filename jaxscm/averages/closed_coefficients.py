@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxscm._elementary import rsqrt
+from jaxscm._elementary import powers, rsqrt
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.named import TwoSlopes, erf, gelu
 
@@ -34,8 +34,8 @@ def mean_and_slopes(
     if not isinstance(g, erf | gelu):
         return None
     inverse_s = rsqrt(1 + std * std)
-    powers = jnp.exp(n * jnp.log(std * inverse_s))
+    decay = powers(std * inverse_s, n)
     if isinstance(g, erf):  # g′ = 2φ
-        return jnp.zeros_like(std), 2 * inverse_s * powers * even
-    slopes = powers * odd * (1 + n * inverse_s**2) + (n == 0) / 2  # g″ = φ − φ″
+        return jnp.zeros_like(std), 2 * inverse_s * decay * even
+    slopes = decay * odd * (1 + n * inverse_s**2) + (n == 0) / 2  # g″ = φ − φ″
     return _PEAK * std * std * inverse_s, slopes

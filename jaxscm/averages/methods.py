@@ -28,6 +28,7 @@ class Scheme:
     room: int = field(default=0, metadata={"static": True})
     by_parts: bool = field(default=True, metadata={"static": True})
     eta_term: AnyTerm | None = field(default=None, metadata={"static": True})
+    looped: bool = field(default=False, metadata={"static": True})  # See `Series`.
 
     @classmethod
     def of(cls, resolution: int, order: int | None, eta_term: AnyTerm | None = None) -> "Scheme":
@@ -55,9 +56,9 @@ class Scheme:
 
     def method(self, f: AbstractActivation, g: AbstractActivation) -> PairMethod:
         if self.order is not None:
-            return Series(self.room, self.resolution, self.by_parts, self.order)
+            return Series(self.room, self.resolution, self.by_parts, self.looped, self.order)
         if (exact := closed_form(f, g)) is not None:
             return exact
         if len(f.kinks) and len(g.kinks):
             return SplitQuadrature(self.resolution)
-        return Series(self.resolution, self.resolution, self.by_parts)
+        return Series(self.resolution, self.resolution, self.by_parts, self.looped)

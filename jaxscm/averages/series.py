@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -12,6 +13,8 @@ from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.hermite import Expansion, expand
 from jaxscm.averages.pair import Moments, standard_deviation
+
+Terms = Float[Array, " terms"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Series:
     terms: int
     resolution: int
     by_parts: bool
+    looped: bool = False  # Whether to sum by a loop, which is faster within one CPU kernel.
     order: Any = field(default=None, compare=False)  # N, if less than `terms`. May be traced.
 
     def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Expansion:
@@ -39,18 +43,28 @@ class Series:
         bound = 1 + 1 / self.terms
         rho = jnp.clip(covariance / (x.std * y.std), -bound, bound)
         n = np.arange(self.terms)
-
-        def total(terms: Float[Array, " terms"]) -> Scalar:
-            return power_series(terms if self.order is None else terms * (n < self.order), rho)
-
-        return Moments(
-            values=x.values[0] * y.values[0] + rho * total(x.values[1:] * y.values[1:]),
-            slopes=total(x.slopes[:-1] * y.slopes[:-1]),
-            curvature=total(np.sqrt(n + 1) * x.slopes[1:] * y.values[:-1]) / x.std,
-        )
+        ours = [x.values[1:], x.slopes[:-1], np.sqrt(n + 1) * x.slopes[1:]]
+        theirs = [y.values[1:], y.slopes[:-1], y.values[:-1]]
+        if self.order is not None:
+            ours = [terms * (n < self.order) for terms in ours]
+        values, slopes, curvature = (_by_horner if self.looped else _by_folding)(ours, theirs, rho)
+        return Moments(x.values[0] * y.values[0] + rho * values, slopes, curvature / x.std)
 
     def size(self, f: AbstractActivation, g: AbstractActivation) -> int:
         return self.terms
+
+
+def _by_horner(a: list[Terms], b: list[Terms], rho: Scalar) -> list[Scalar]:
+    """Σ_n a_n b_n ρⁿ for each pair of series."""
+
+    def step(totals: list[Scalar], terms: Any) -> tuple[list[Scalar], None]:
+        return [total * rho + x * y for total, x, y in zip(totals, *terms, strict=True)], None
+
+    return jax.lax.scan(step, [jnp.zeros_like(rho)] * len(a), (a, b), reverse=True, unroll=4)[0]
+
+
+def _by_folding(a: list[Terms], b: list[Terms], rho: Scalar) -> list[Scalar]:
+    return [power_series(x * y, rho) for x, y in zip(a, b, strict=True)]
 
 
 def power_series(terms: Float[Array, " n"], rho: Scalar) -> Scalar:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
-import jaxlib
 import typer
 
 from jaxscm._errors import SolveError
@@ -37,11 +36,7 @@ def _options(
 
 
 def run() -> None:
-    """The entry point of the process, which is ours alone and so may set XLA's flags."""
-    # Compiling is most of a command's time, and XLA's older code generator halves it. Later
-    # versions compile faster, and abort on this flag.
-    if jaxlib.__version__.startswith("0.10."):
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    """The entry point of the process, which is ours alone and so may change JAX's settings."""
     _keep_compilations()
     sys.exit(main())
 

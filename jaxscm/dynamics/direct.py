@@ -25,11 +25,14 @@ from jaxscm.averages.quartic.erf import ErfTerm
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.schedules.custom import Schedule
 
+# The mark is internal to XLA, so it is used only on the version that it was tested on.
+_MARKS = jaxlib.__version__ == "0.10.2"
 # A marked call cannot hold the library calls and scatters that XLA would otherwise emit.
-ONE_KERNEL_OPTIONS = {
+_FOR_MARKS = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
+ONE_KERNEL_OPTIONS = _FOR_MARKS if _MARKS else None
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
 
@@ -43,8 +46,7 @@ def fits_one_kernel(scenario: Scenario, scheme: Scheme, K: int, times: int) -> b
     """A user's own function may sort or call a library, and large operations need no merging."""
     f, g, M = scenario.student, scenario.teacher, len(scenario.T)
     return (
-        jaxlib.__version__ == "0.10.2"  # The mark is internal to XLA, and tested on this version.
-        and on_cpu()
+        on_cpu()
         and isinstance(f, NamedActivation)
         and isinstance(g, NamedActivation)
         and not isinstance(scenario.eta, Schedule)
@@ -67,7 +69,7 @@ class Direct(diffrax.ForwardMode):
 
     def loop(self, **inputs: Any) -> Any:
         inputs["saveat"] = eqx.tree_at(lambda at: at.subs[0].ts, inputs["saveat"], self.times)
-        if not self.one_kernel:
+        if not (self.one_kernel and _MARKS):
             return diffrax.ForwardMode().loop(**inputs)
         arrays, rest = eqx.partition(inputs, eqx.is_array)
         # XLA aborts on a marked call that leaves an argument unused, so there is only one.

@@ -153,7 +153,7 @@ def _trajectory(
     valid: Bool[Array, ""] | None,
 ) -> tuple[tuple[dict[str, Array], State], _Run]:
     start = start._symmetrized()
-    averages = equations.averages_for(scenario, scheme)
+    averages = equations.averages_for(scenario, replace(scheme, looped=plan.one_kernel))
     system = _System(scenario, averages, None if plan.trains_v else start.v)
     t0, y0 = start.alpha, system.pack(start)
     if valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.

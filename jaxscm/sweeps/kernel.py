@@ -75,7 +75,9 @@ def _solve_point(
         return solve({})[1]
     slopes, solved = jax.jacfwd(solve, has_aux=True)(numbers)
     for name, by_path in slopes.items():
-        solved.variables.update({slope_name(name, path): x for path, x in by_path.items()})
+        unknown = jnp.isnan(solved.variables[name]).T
+        for path, slope in by_path.items():
+            solved.variables[slope_name(name, path)] = jnp.where(unknown, jnp.nan, slope.T).T
     return solved
 
 

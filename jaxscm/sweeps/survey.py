@@ -84,7 +84,7 @@ def survey(
 def default_chunk_size(capacity: Capacity, surveys: list[Survey], table: Table) -> int:
     rooms = [each.recipe(capacity).room for each in surveys]
     if capacity.in_turn:  # Several chunks for each core, so that all cores finish together.
-        size = min(*rooms, math.ceil(table.points / (8 * capacity.lanes)))
+        size = min(*rooms, math.ceil(table.points / (4 * capacity.lanes)))
     else:
         size = min(sum(rooms), math.ceil(table.points / capacity.devices))
     size = max(size, math.ceil(table.points / _MOST_CHUNKS))

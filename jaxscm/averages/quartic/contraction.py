@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.special import comb
 
+from jaxscm._elementary import powers
 from jaxscm._precision import FULL
 from jaxscm.averages.quartic.planes import align, product, rotation
 
@@ -52,7 +53,7 @@ def covariances_on_a_line(
     # Only a trial step or rounding puts a correlation past 1, where its powers would explode.
     fixed = jax.lax.stop_gradient(row := A[:, :, 0])
     row += fixed / jnp.maximum(jnp.linalg.norm(fixed, axis=-1, keepdims=True), 1) - fixed
-    first, second = (_powers(row[..., axis, None], np.arange(order)) for axis in (0, 1))
+    first, second = (powers(row[..., axis, None], np.arange(order)) for axis in (0, 1))
     # In this form reverse mode needs no sum over a broadcast axis, which XLA does slowly.
     monomials = jnp.einsum("ijp,ijq->ijpq", first, second, precision=FULL)
     terms = jnp.stack([row * G for row in monomials])
@@ -91,18 +92,13 @@ def _rotated(polar: Array, rotations: Float[Array, "I J 2 2"]) -> Degrees:
     """A rotation only shifts the phase of each mode."""
     order, half = len(polar), len(polar) // 2
     m = _by_parity(order)[:, None, :, None, None]
-    phase = _powers(jax.lax.complex(rotations[..., 0, 0], rotations[..., 1, 0]), m)
+    phase = powers(jax.lax.complex(rotations[..., 0, 0], rotations[..., 1, 0]), m)
+    # A loop makes XLA store the phases, which it would otherwise compute anew for each use.
+    cos, sin = jax.lax.map(lambda phase: (phase.real, phase.imag), phase)
     polar = polar.reshape(half, 2, *polar.shape[1:])
     swapped = polar[:, :, ::-1] * np.reshape([1.0, -1.0], (2, 1, 1, 1))
-    shifted = (polar * phase.real + swapped * phase.imag).reshape(order, 2, half, -1)
+    shifted = (polar * cos + swapped * sin).reshape(order, 2, half, -1)
     return jnp.matmul(_modes(order), shifted, precision=FULL)
-
-
-def _powers(x: Array, exponents: np.ndarray) -> Array:
-    result = jnp.ones((), x.dtype)
-    for bit in range(int(exponents.max()).bit_length()):
-        result, x = result * jnp.where(exponents >> bit & 1, x, 1), x * x
-    return result
 
 
 # The rotations are held fixed, so A is diagonal in value but not in its derivatives. The rules
@@ -142,10 +138,10 @@ def _carried_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _damping(larger: Array, smaller: Array, order: int) -> Degrees:
     n, q = np.arange(order)[:, None], _by_parity(order)[..., None]
     ratio = smaller / jnp.where(larger > 0, larger, 1)
-    by_q = _powers(ratio, q)
-    # A loop makes XLA store the result, which it would otherwise compute anew for each use.
+    by_q = powers(ratio, q)
+    # Stored by a loop, as in `_rotated`.
     halves = jax.lax.map(
-        lambda half: half[:, None, None] * by_q, _powers(larger, n).reshape(2, order // 2, -1)
+        lambda half: half[:, None, None] * by_q, powers(larger, n).reshape(2, order // 2, -1)
     )
     return halves.reshape(order, *by_q.shape)
 
