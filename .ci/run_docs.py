@@ -19,7 +19,8 @@ def run_page(page: Path, folder: Path) -> None:
 
     for text in blocks("toml"):
         (folder / "run.toml").write_text(text, "utf-8")
-        subprocess.run(["jaxscm", "solve", "run.toml"], cwd=folder, check=True)
+        command = "sweep" if "[over]" in text else "solve"
+        subprocess.run(["jaxscm", command, "run.toml"], cwd=folder, check=True)
     for line in "".join(blocks("sh")).splitlines():
         if line.startswith("jaxscm "):
             subprocess.run(line, shell=True, cwd=folder, check=True)

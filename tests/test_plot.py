@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from cases import DATA
 
 import jaxscm as scm
 
@@ -120,3 +121,38 @@ def test_a_functional_derivative_and_the_losses():
     assert "g^*" in ax.get_ylabel()
     for losses, scale in ((10**x, "log"), (x, "linear")):
         assert scm.plot.losses(scm.Optimization(0, 0, losses, x, {})).get_yscale() == scale
+
+
+@pytest.fixture(scope="module")
+def table():
+    table = scm.load(DATA / "formats" / "sweep-v1.nc")
+    table["status"][0, 1] = scm.Status.DIVERGED
+    return table
+
+
+def test_a_phase_diagram_shows_values_and_failures_apart(table):
+    ax = scm.plot.phase_diagram(table, x="student")
+    values, failed = (mesh.get_array() for mesh in ax.collections)
+    np.testing.assert_array_equal(values.compressed(), table.eps_g.values[[0, 1, 1], [0, 0, 1], -1])
+    np.testing.assert_array_equal(failed.mask, ~values.mask)
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["erf", "relu"]
+    assert legend(ax) == ["diverged"]
+
+
+def test_a_phase_diagram_of_one_dimension_is_a_sorted_line(table):
+    line = table.isel(eta=[1, 0], student=0)
+    ax = scm.plot.phase_diagram(line, "steps")
+    np.testing.assert_array_equal(ax.lines[0].get_xydata(), np.c_[[1, 2], line.steps[::-1]])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantity": "Q"}, "one or two dimensions"),
+        ({"quantity": "step"}, "Did you mean 'steps'"),
+        ({"x": "etta"}, "Did you mean 'eta'"),
+    ],
+)
+def test_a_phase_diagram_refuses_what_it_cannot_draw(table, options, message):
+    with pytest.raises(ValueError, match=message):
+        scm.plot.phase_diagram(table, **options)

@@ -43,7 +43,7 @@ class Series:
         bound = 1 + 1 / self.terms
         rho = jnp.clip(covariance / (x.std * y.std), -bound, bound)
         n = np.arange(self.terms)
-        ours = [x.values[1:], x.slopes[:-1], np.sqrt(n + 1) * x.slopes[1:]]
+        ours: list[Any] = [x.values[1:], x.slopes[:-1], np.sqrt(n + 1) * x.slopes[1:]]
         theirs = [y.values[1:], y.slopes[:-1], y.values[:-1]]
         if self.order is not None:
             ours = [terms * (n < self.order) for terms in ours]

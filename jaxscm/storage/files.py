@@ -26,26 +26,27 @@ def save(path: PathLike, result: "Result | Function | xarray.Dataset") -> None:
     A `path` that ends in `.csv` exports a table instead. An existing file is replaced only once
     the new one is complete.
     """
-    as_dataset: Callable[[Any], Any]
-    as_rows: Callable[[Any], exports.Rows]
     with replacing(path) as draft:
-        if isinstance(result, Result):
-            as_dataset, as_rows = to_dataset, exports.of_result
-        elif isinstance(result, Function):
-            as_dataset, as_rows = to_dataset, exports.of_function
-        elif tables.is_sweep(result):
-            as_dataset, as_rows = tables.for_file, exports.of_sweep
-        else:
-            raise ValueError(
-                f"Cannot save a {type(result).__name__}; give a curve, a simulation, a sweep, or "
-                "an object from jaxscm.activations or jaxscm.schedules."
-            )
+        as_dataset, as_rows = _converters(result)
         if not _is_csv(path):
             as_dataset(result).to_netcdf(draft, engine="h5netcdf")
             _seal(draft)
             return
         with draft.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(as_rows(result))
+
+
+def _converters(result: Any) -> tuple[Callable[[Any], Any], Callable[[Any], exports.Rows]]:
+    if isinstance(result, Result):
+        return to_dataset, exports.of_result
+    if isinstance(result, Function):
+        return to_dataset, exports.of_function
+    if tables.is_sweep(result):
+        return tables.for_file, exports.of_sweep
+    raise ValueError(
+        f"Cannot save a {type(result).__name__}; give a curve, a simulation, a sweep, or "
+        "an object from jaxscm.activations or jaxscm.schedules."
+    )
 
 
 def load(path: PathLike) -> Any:
