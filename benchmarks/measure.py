@@ -3,8 +3,11 @@
 import itertools
 import math
 import platform
+import re
+import resource
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -45,6 +48,13 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     for row in itertools.chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(row)} |", flush=True)
     print()
+
+
+def peak_memory() -> int:
+    """Of this process, in bytes. On Linux, `ru_maxrss` would include the peak of its parent."""
+    if (status := Path("/proc/self/status")).exists():
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def machine() -> str:

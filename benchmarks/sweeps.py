@@ -24,13 +24,13 @@ import sweep_rivals as rivals
 
 ERROR, CURVES = 1e-6, 1024
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-RTOLS = (3e-6, 1e-6, 5e-7, 2e-7, 1e-7, 3e-8, 1e-8)
+RTOLS = (3e-6, 1e-6, 5e-7, 3e-7, 2e-7, 1e-7, 3e-8, 1e-8)
 
 # The rivals' processes import this file too, and must not take the GPU.
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))
     import jax
-    from measure import compare, fastest_within, machine, print_table
+    from measure import compare, fastest_within, machine, peak_memory, print_table
 
     import jaxscm as scm
 
@@ -66,7 +66,9 @@ def loosest(runs: dict[Any, Callable[[], np.ndarray]], truth: np.ndarray) -> Any
     return next(name for name, run in runs.items() if np.abs(run() - truth).max() <= ERROR)
 
 
-def race(name: str, sweep: Callable[..., Any], rival: rivals.Rival, pool: Any) -> list[list[str]]:
+def race(
+    name: str, sweep: Callable[..., Any], rival: rivals.Rival, pool: Any, **fixed: int
+) -> list[list[str]]:
     def theirs(setting: Any, every: int = 1) -> np.ndarray:
         solve = functools.partial(rival.solve, setting)
         return np.array(pool.map(solve, rival.points(CURVES)[::every], chunksize=4))
@@ -80,10 +82,10 @@ def race(name: str, sweep: Callable[..., Any], rival: rivals.Rival, pool: Any) -
     ranked = sorted((x.seconds, name) for name, x in sampled.items() if x.error <= ERROR)
     setting = loosest({name: functools.partial(theirs, name) for _, name in ranked}, truth)
     ours = {
-        f"rtol {rtol:g}, resolution 32": functools.partial(
-            overlaps, sweep, rtol=rtol, resolution=32
+        ", ".join(f"{key} {value:g}" for key, value in options.items()): functools.partial(
+            overlaps, sweep, **options
         )
-        for rtol in RTOLS
+        for options in ({"rtol": rtol, **fixed} for rtol in RTOLS)
     }
     tuned = loosest(ours, truth)
     runs = {
@@ -109,7 +111,8 @@ def speed() -> None:
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     with multiprocessing.get_context("spawn").Pool(CORES, rivals.warm_up) as pool:
         rows = race("peer-erf-three", erf_sweep(CURVES), rivals.ERF, pool)
-        rows += race("gelu-learns-swish", gelu_sweep(CURVES), rivals.GELU, pool)
+        # A shorter series is within 1e-6 too, but its own estimate no longer vouches for it.
+        rows += race("gelu-learns-swish", gelu_sweep(CURVES), rivals.GELU, pool, resolution=36)
     print_table(["case", "solver", "error", "curves per second", "ratio", "compilation"], rows)
 
 
@@ -163,16 +166,12 @@ def memory() -> None:
 
 
 def stored(curves: int) -> None:
-    import resource
-
     scenario = scm.Scenario("gelu", "swish", rivals.GELU_T, small_eta=True)
     start, over = scm.State(*rivals.gelu_starts(1)[0]), {"eta": np.linspace(0.5, 1, curves)}
     with tempfile.TemporaryDirectory() as folder:
         scm.sweep(scenario, start, np.arange(101), over, store=folder, rtol=3e-7, progress=False)
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    unit = 1 if sys.platform == "darwin" else 1024
-    print(f"{curves:,}|{size / 1e6:,.0f} MB|{peak * unit / 1e6:,.0f} MB")
+    print(f"{curves:,}|{size / 1e6:,.0f} MB|{peak_memory() / 1e6:,.0f} MB")
 
 
 def main() -> None:

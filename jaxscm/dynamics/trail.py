@@ -27,24 +27,24 @@ class Trail(NamedTuple):
     @classmethod
     def beginning(cls, t: Scalar, y: Float[Array, "K columns"]) -> "Trail":
         t, y = jax.lax.stop_gradient((t, y))
-        return cls(jnp.zeros((), y.dtype), jnp.full(_SLOTS, t), jnp.tile(y, (_SLOTS, 1, 1)))
+        return cls(jnp.zeros((), y.dtype), jnp.full(_SLOTS + 1, t), jnp.tile(y, (_SLOTS + 1, 1, 1)))
 
     def after(self, t: Scalar, y: Float[Array, "K columns"], distance: Scalar) -> "Trail":
         length = self.length + distance
-        k = jnp.frexp(length / _SLOTS)[1]
-        before, mark = jnp.floor(jnp.ldexp(jnp.stack([self.length, length]), -k)).astype(k.dtype)
-        kept = (mark > before) & ((mark << k % _BITS) % _SLOTS == np.arange(_SLOTS))
-        times, states = (
-            jnp.where(kept, t, self.times),
-            jnp.where(kept[:, None, None], y, self.states),
-        )
+        fraction, k = jnp.frexp(length / _SLOTS)
+        spacing = length / _SLOTS / fraction
+        before, mark = (jnp.floor(x / spacing).astype(k.dtype) for x in (self.length, length))
+        # A step that passes no mark writes to a spare slot, which costs less than a branch.
+        slot = jnp.where(mark > before, (mark << k % _BITS) % _SLOTS, _SLOTS)
+        times = jax.lax.dynamic_update_index_in_dim(self.times, t, slot, 0)
+        states = jax.lax.dynamic_update_index_in_dim(self.states, y, slot, 0)
         return Trail(length, times, states)
 
     def ending(self, t: Scalar, y: Float[Array, "K columns"]) -> tuple[Array, Array]:
         """The times and states in order, up to this last one."""
         # A step that reaches `until` overshoots the end of the run.
-        past = self.times > t
-        times = jnp.append(jnp.where(past, t, self.times), t)
-        states = jnp.concatenate([jnp.where(past[:, None, None], y, self.states), y[None]])
+        last = (self.times > t) | (np.arange(_SLOTS + 1) == _SLOTS)
+        times = jnp.where(last, t, self.times)
+        states = jnp.where(last[:, None, None], y, self.states)
         by_time = jnp.argsort(times)
         return times[by_time], states[by_time]
