@@ -7,7 +7,6 @@ Run it on a CPU or a GPU. First calls and memory are measured in a fresh process
 
 import json
 import multiprocessing
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from measure import compare, machine, print_table
+from measure import compare, machine, peak_memory, print_table
 
 import jaxscm as scm
 from jaxscm.activations import HermiteSeries, Spline
@@ -103,9 +102,7 @@ def memory() -> list[list[str]]:
     gradient, rows = jax.jit(jax.grad(error, has_aux=True)), []
     for end in (500.0, 5000.0):
         _, steps = jax.block_until_ready(gradient(start, end))
-        unit = 1 if sys.platform == "darwin" else 1024
-        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", host)
+        peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", peak_memory())
         rows.append([f"{end:,.0f}", f"{steps:,}", f"{peak / 1e6:,.0f} MB"])
     return rows
 

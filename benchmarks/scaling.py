@@ -5,14 +5,12 @@
 Run it on a CPU or a GPU. Memory is the peak of the whole process on the host.
 """
 
-import resource
-import sys
 import time
 from collections.abc import Callable
 
 import jax
 import numpy as np
-from measure import machine, print_table
+from measure import machine, peak_memory, print_table
 
 import jaxscm as scm
 
@@ -36,9 +34,7 @@ def width(K: int) -> list[str]:
         scm.random_start(K, T, dim=10**4, key=0),
     )
     curve, first, warm = first_and_warm(lambda: scm.solve(scenario, start, ALPHA))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    peak = peak_memory()
     return [str(K), str(curve.steps), f"{first:.1f} s", f"{warm:.3g} s", f"{peak / 1e9:.2f} GB"]
 
 

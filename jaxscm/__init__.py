@@ -3,10 +3,21 @@
 Public are the names below and those that the modules among them export.
 """
 
-from jaxscm import activations, methods, objectives, plot, schedules, trainable
+from jaxscm import (
+    activations,
+    analysis,
+    methods,
+    objectives,
+    plot,
+    saad_solla,
+    schedules,
+    trainable,
+)
 from jaxscm._errors import AccuracyWarning, OptimizationWarning, SeedWarning, SolveError
 from jaxscm._version import __version__
 from jaxscm.activations import Activation
+from jaxscm.analysis.points import FixedPoint, fixed_point
+from jaxscm.analysis.stability import critical_eta
 from jaxscm.averages.functions import hermite_coefficients, i2, i3, i4
 from jaxscm.design.functional import FunctionalDerivative, functional_derivative
 from jaxscm.design.optimize import Optimization, optimize
@@ -34,6 +45,7 @@ __all__ = [
     "AccuracyWarning",
     "Activation",
     "Curve",
+    "FixedPoint",
     "FunctionalDerivative",
     "Optimization",
     "OptimizationWarning",
@@ -47,6 +59,9 @@ __all__ = [
     "Status",
     "__version__",
     "activations",
+    "analysis",
+    "critical_eta",
+    "fixed_point",
     "functional_derivative",
     "generalization_error",
     "graded_teacher",
@@ -63,6 +78,7 @@ __all__ = [
     "plot",
     "random_start",
     "rates",
+    "saad_solla",
     "saad_solla_start",
     "save",
     "schedules",

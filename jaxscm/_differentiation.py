@@ -113,10 +113,15 @@ def nan_unless(known: Bool[Array, "..."], x: Float[Array, "..."]) -> Float[Array
 @nan_unless.defjvp
 def _nan_unless_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     known, x = primals
+    return nan_unless(known, x), spoiled_unless(known, tangents[1])
+
+
+def spoiled_unless(known: Bool[Array, "..."], tangent: Array) -> Array:
+    """For a derivative rule: NaN where the derivative is not known, but only if it is used."""
     # A plain factor of NaN would spoil reverse mode also where the entry is unused. This product
     # keeps zero, takes all else to NaN by way of overflow, and reads the same in both directions.
-    huge, zero = (jnp.where(known, 1, factor) for factor in (jnp.finfo(x.dtype).max, 0.0))
-    return nan_unless(known, x), tangents[1] * huge * huge * zero * huge * huge
+    huge, zero = (jnp.where(known, 1, factor) for factor in (jnp.finfo(tangent.dtype).max, 0.0))
+    return tangent * huge * huge * zero * huge * huge
 
 
 def error_unless_zero(code: Array, messages: Sequence[str], values: Any) -> Any:

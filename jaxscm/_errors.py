@@ -7,7 +7,10 @@ from typing import Any
 
 
 class SolveError(RuntimeError):
-    """A run diverged or ran out of steps. `curve` holds the `Curve` or `Simulation` so far."""
+    """A run diverged or ran out of steps, or no fixed point was found.
+
+    For a run, `curve` holds the `Curve` or `Simulation` so far.
+    """
 
     def __init__(self, message: str, curve: Any = None) -> None:
         super().__init__(message)

@@ -44,6 +44,10 @@ class Scheme:
         term = finer(self.eta_term)
         return None if term is None else replace(self, eta_term=term)
 
+    def without_eta_term(self) -> "Scheme":
+        """The η² term, if there is one, then takes g′ g′ and Δ² to be independent."""
+        return replace(self, eta_term=None)
+
     def untruncated(self) -> "Scheme":
         return replace(self, order=None)
 

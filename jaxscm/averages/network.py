@@ -1,6 +1,5 @@
 """All the averages of a student and a teacher network at once."""
 
-from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -100,8 +99,8 @@ class NetworkAverages(eqx.Module):
         return term.summed(network, self.teacher_pairs) + noise * slopes
 
     def rough(self) -> "NetworkAverages":
-        """A cheap copy, whose η² term takes g′ g′ and Δ² to be independent."""
-        changes = {"scheme": replace(self.scheme, eta_term=None), "converged": None}
+        """A cheap copy, with no I4."""
+        changes = {"scheme": self.scheme.without_eta_term(), "converged": None}
         return assemble(NetworkAverages, **vars(self) | changes)
 
     def sizes(self, K: int) -> tuple[int, int]:

@@ -11,13 +11,14 @@ import typer
 
 from jaxscm._errors import SolveError
 from jaxscm._version import __version__
+from jaxscm.cli.activations import activations
 from jaxscm.cli.reproduce import reproduce
 from jaxscm.cli.simulate import simulate
 from jaxscm.cli.solve import examples, solve
 from jaxscm.cli.sweep import sweep
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (solve, sweep, simulate, examples, reproduce):
+for command in (solve, sweep, simulate, examples, reproduce, activations):
     app.command()(command)
 
 # Typer bundles or imports Click, depending on its version, and exports only this subclass.

@@ -16,11 +16,11 @@ def check_format(path: Path) -> None:
         raise ValueError(f"Cannot draw to {path}; end its name in one of {', '.join(_FORMATS)}.")
 
 
-def panels(count: int) -> tuple["Figure", Any]:
+def panels(count: int, rows: int = 1) -> tuple["Figure", Any]:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(1.4 + 3.2 * count, 3.4), layout="constrained")
-    return figure, figure.subplots(1, count)
+    figure = Figure(figsize=(1.4 + 3.2 * count, 3.4 * rows), layout="constrained")
+    return figure, figure.subplots(rows, count)
 
 
 def write(figure: "Figure", path: Path) -> None:

@@ -1,5 +1,6 @@
 """What a command prints and writes about its result."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,15 @@ def first_and_last(result: Result, eps_g: np.ndarray, spread: np.ndarray | None 
 def print_lines(lines: dict[str, str]) -> None:
     for label, text in lines.items():
         print(f"{label:10}{text}")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """In Markdown, with its columns lined up."""
+    table = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    for row in table:
+        print(f"| {' | '.join(map(str.ljust, row, widths))} |")
 
 
 def save(path: Path | None, result: Any) -> None:

@@ -6,32 +6,48 @@ from typing import Annotated
 from typer import Argument, Option
 
 from jaxscm._inputs import unknown
-from jaxscm.cli import citton2024, figures
+from jaxscm.cli import citton2024, figures, saad1995, saad1995_table
 from jaxscm.storage.atomic import writable
 
 _FIGURES = {
     "citton2024-fig1": citton2024.figure_1,
     "citton2024-fig2": citton2024.figure_2,
     "citton2024-fig3": citton2024.figure_3,
+    "saad1995-fig1": saad1995.figure_1,
+    "saad1995-fig2": saad1995.figure_2,
+    "saad1995-asymptote": saad1995.asymptotes,
+    "saad1995-annealing": saad1995.annealing,
+    "saad1995-graded": saad1995.graded_teacher,
 }
+_TABLES = {"saad1995-table": saad1995_table.print_comparison}
+_NAMES = [*_FIGURES, *_TABLES]
 
 
 def reproduce(
-    names: Annotated[list[str] | None, Argument(help=f"Any of {', '.join(_FIGURES)}.")] = None,
+    names: Annotated[
+        list[str] | None,
+        Argument(help=f"A paper, citton2024 or saad1995, or any of {', '.join(_NAMES)}."),
+    ] = None,
     out: Annotated[Path, Option(help="The folder to draw into.")] = Path("figures"),
     suffix: Annotated[str, Option("--format", help="png, pdf or svg.")] = "png",
 ) -> None:
-    """Draw the figures of Citton, Richert and Biehl (2024): all of them, unless some are named."""
-    paths = {
-        name.lower(): out / f"{name}.{suffix.lstrip('.')}".lower() for name in names or _FIGURES
-    }
-    for name, path in paths.items():
-        if name not in _FIGURES:
-            raise unknown("figure", name, _FIGURES)
-        figures.check_format(path)
-    out.mkdir(parents=True, exist_ok=True)
+    """Redo Citton, Richert and Biehl (2024) and Saad and Solla (1995): all, or the named parts."""
+    chosen = dict.fromkeys(part for name in names or _NAMES for part in _parts(name.lower()))
+    paths = {x: out / f"{x}.{suffix.lstrip('.').lower()}" for x in chosen if x in _FIGURES}
     for path in paths.values():
+        figures.check_format(path)
+    for path in paths.values():
+        out.mkdir(parents=True, exist_ok=True)
         writable(path)
-    for name, path in paths.items():
-        figures.write(_FIGURES[name](), path)
-        print(f"drew {path}")
+    for name in chosen:
+        if name in _TABLES:
+            _TABLES[name]()
+        else:
+            figures.write(_FIGURES[name](), paths[name])
+            print(f"drew {paths[name]}")
+
+
+def _parts(name: str) -> list[str]:
+    if parts := [part for part in _NAMES if name in (part, part.partition("-")[0])]:
+        return parts
+    raise unknown("figure", name, _NAMES)

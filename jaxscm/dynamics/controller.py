@@ -158,7 +158,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
             step = jnp.minimum(step, self._cap(start, self.reach, stiffness.radius, error_order))
             if self.eps_g is not None:
                 eps_g, error = self.eps_g(args, start, y), jnp.abs(y_error).max()
-                allowed = _TAIL * eps_g + 10 * epsilon() * jnp.abs(y).max()
+                allowed = _TAIL * eps_g + 4 * epsilon() * jnp.abs(y).max()
                 enough = (t1 - t0) * (allowed / error) ** (1 / error_order)
                 # The second term keeps noise in the rates from stalling the run.
                 tail = jax.lax.stop_gradient(jnp.fmax(enough, 2 / stiffness.radius))

@@ -37,8 +37,15 @@ def derivatives(scenario: Scenario, averages: NetworkAverages, state: State) -> 
 
 
 def eps_g(scenario: Scenario, averages: NetworkAverages, state: State) -> Float[Array, ""]:
-    """ε_g = ⟨Δ²⟩/2 = Σ_ab w_a w_b I2_ab / 2."""
+    return at_least_zero(signed_eps_g(scenario, averages, state))
+
+
+def signed_eps_g(scenario: Scenario, averages: NetworkAverages, state: State) -> Float[Array, ""]:
+    """ε_g = ⟨Δ²⟩/2 = Σ_ab w_a w_b I2_ab / 2, which rounding can leave just below zero."""
     w = scenario._signed_weights(state.v)
-    error = jnp.sum(jnp.outer(w, w) * averages.i2(averages.pairs(state.Q, state.R))) / 2
-    # Rounding can leave it just below zero. Lift the value only: the gradient there is right.
+    return jnp.sum(jnp.outer(w, w) * averages.i2(averages.pairs(state.Q, state.R))) / 2
+
+
+def at_least_zero(error: Float[Array, ""]) -> Float[Array, ""]:
+    """Lifts the value only: the gradient there is right."""
     return error - jax.lax.stop_gradient(jnp.minimum(error, 0))

@@ -19,13 +19,19 @@ MAX_TIMES = 10**6
 MAX_OUTPUT_NUMBERS = 5 * 10**7
 
 
-def check_types(scenario: Scenario, state: State) -> None:
+def check_scenario_type(scenario: Scenario) -> None:
     if not isinstance(scenario, Scenario):
         raise ValueError(f"The scenario must be a jaxscm.Scenario, got {type(scenario).__name__}.")
+    if scenario.T.ndim != 2:
+        raise ValueError("The scenario has a batch axis; map over it with jax.vmap.")
+
+
+def check_types(scenario: Scenario, state: State) -> None:
+    check_scenario_type(scenario)
     if not isinstance(state, State):
         raise ValueError(f"The state must be a jaxscm.State, got {type(state).__name__}.")
-    if state.Q.ndim != 2 or scenario.T.ndim != 2:
-        raise ValueError("The scenario or the state has a batch axis; map over it with jax.vmap.")
+    if state.Q.ndim != 2:
+        raise ValueError("The state has a batch axis; map over it with jax.vmap.")
 
 
 def check_shapes(scenario: Scenario, state: State) -> None:

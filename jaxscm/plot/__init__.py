@@ -1,4 +1,4 @@
-"""Plots of curves, simulations and sweeps, of activations and schedules, and of gradients.
+"""Plots of curves, simulations and sweeps, of activations and schedules, of gradients and modes.
 
 A plot of curves takes one result, a list of them, a batch from `jax.vmap`, or a dict from labels to
 results. A simulation is drawn as its runs' mean, in a band of one standard deviation.
@@ -8,10 +8,12 @@ Matplotlib is imported on first use, and its global settings are left alone.
 from jaxscm.plot.curves import learning_curve, overview, student_overlaps, teacher_overlaps
 from jaxscm.plot.functions import activation, schedule
 from jaxscm.plot.gradients import functional_derivative, losses, sensitivity
+from jaxscm.plot.stability import eigenvalues
 from jaxscm.plot.sweeps import phase_diagram
 
 __all__ = [
     "activation",
+    "eigenvalues",
     "functional_derivative",
     "learning_curve",
     "losses",

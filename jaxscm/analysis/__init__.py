@@ -1,0 +1,24 @@
+"""Fixed points, plateaus and the stability of the learned state, and reading them off a curve.
+
+`fixed_point` and `critical_eta` are at the top level of jaxscm.
+"""
+
+from jaxscm.analysis.points import Modes
+from jaxscm.analysis.search import find_fixed_points
+from jaxscm.analysis.stability import Convergence, convergence
+from jaxscm.analysis.symmetric import Asymptote, Plateau, asymptote, symmetric_plateau
+from jaxscm.reading.plateaus import plateaus
+from jaxscm.reading.specialization import specialization
+
+__all__ = [
+    "Asymptote",
+    "Convergence",
+    "Modes",
+    "Plateau",
+    "asymptote",
+    "convergence",
+    "find_fixed_points",
+    "plateaus",
+    "specialization",
+    "symmetric_plateau",
+]

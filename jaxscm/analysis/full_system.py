@@ -1,0 +1,126 @@
+"""The full equations, on the upper triangle of Q, all of R, and v if it is trained."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxscm._inputs import is_semidefinite
+from jaxscm._precision import epsilon, full_dot
+from jaxscm._types import Scalar
+from jaxscm.analysis.system import Matrix, Point, System, Vector
+from jaxscm.averages.methods import Scheme
+from jaxscm.averages.quartic.term import symmetric_from_upper
+from jaxscm.dynamics import equations
+from jaxscm.dynamics.state import State, covariance, symmetric, unchecked_state
+
+MAX_COORDINATES = 2048
+# The squared angle or relative length below which two units may in truth be parallel or as long.
+NEARLY = 3e-3
+
+
+class FullSystem(System):
+    v: Float[Array, " K"]  # Only a guess, if it is trained.
+    trains_v: bool = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        if self.count > MAX_COORDINATES:
+            raise ValueError(
+                f"This network has {self.count:,} independent overlaps, past the limit of "
+                f"{MAX_COORDINATES:,}; use the symmetric subspaces of jaxscm.analysis."
+            )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.v), len(self.scenario.T)
+
+    @property
+    def count(self) -> int:
+        K, M = self.shape
+        return K * (K + 1) // 2 + K * M + K * self.trains_v
+
+    @property
+    def weights(self) -> Float[Array, " L"]:
+        return self.scenario._signed_weights(self.v)
+
+    def pack(self, state: State) -> Vector:
+        parts = symmetric(state.Q)[np.triu_indices(len(self.v))], state.R.ravel(), state.v
+        return jnp.concatenate(parts)[: self.count]
+
+    def unpack(self, z: Vector) -> State:
+        K, M = self.shape
+        Q, R, v = jnp.split(z, K * (K + 1) // 2 + np.array([0, K * M]))
+        v = v if self.trains_v else self.v
+        return unchecked_state(symmetric_from_upper(Q, K), R.reshape(K, M), v, jnp.zeros(()))
+
+    def rates(self, scheme: Scheme, z: Vector) -> Vector:
+        averages = equations.averages_for(self.scenario, scheme)
+        return self.pack(equations.derivatives(self.scenario, averages, self.unpack(z)))
+
+    def eps_g(self, scheme: Scheme, z: Vector) -> Scalar:
+        averages = equations.averages_for(self.scenario, scheme)
+        return equations.eps_g(self.scenario, averages, self.unpack(z))
+
+    def is_real(self, z: Vector) -> Bool[Array, ""]:
+        state = self.unpack(z)
+        return is_semidefinite(jnp, covariance(state.Q, state.R, self.scenario.T))
+
+    def nearest_real(self, z: Vector) -> Vector:
+        """Lengthens the units until their parts outside the teacher's span are real."""
+        state, inverse = self.unpack(z), jnp.linalg.pinv(self.scenario.T, hermitian=True)
+        values, vectors = jnp.linalg.eigh(state.Q - full_dot(state.R, full_dot(inverse, state.R.T)))
+        lacking = full_dot(vectors * jnp.maximum(-values, 0), vectors.T)
+        return self.pack(unchecked_state(state.Q + lacking, state.R, state.v, state.alpha))
+
+    def subspace(self) -> Matrix:
+        return jnp.eye(self.count)
+
+    def merging(self, z: Vector) -> Matrix:
+        """Units on one line keep the ratio of their lengths, and one of no length vanishes."""
+        Q = self.unpack(z).Q
+        norms = jnp.abs(jnp.diagonal(Q))
+        alive = norms > NEARLY * self.size(z) / len(Q)
+        parallel = ((1 - NEARLY) * jnp.outer(norms, norms) <= Q * Q) & alive & alive[:, None]
+        leader = jnp.argmax(parallel, axis=1)
+        ratio = Q[np.arange(len(Q)), leader] / jnp.where(alive, norms[leader], 1)
+        ratio = jnp.where(jnp.square(jnp.abs(ratio) - 1) <= NEARLY, jnp.sign(ratio), ratio)
+        line = (leader[:, None] == leader) * jnp.outer(alive * ratio, alive * ratio)
+        total = jnp.sum((leader[:, None] == leader) * alive * ratio**2, axis=1, keepdims=True)
+        return self._mixing(line / jnp.where(total > 0, total, 1))
+
+    def keeping(self, guess: Vector) -> Matrix:
+        """Equal units stay equal."""
+        state = self.unpack(guess)
+        rows = jnp.hstack([state.Q, state.R, state.v[:, None]])
+        equal = jnp.all(rows[:, None] == rows, axis=-1)
+        return self._mixing(equal / equal.sum(axis=1, keepdims=True))
+
+    def _mixing(self, mixture: Float[Array, "K K"]) -> Matrix:
+        """What becomes of the coordinates if each unit is replaced by a mixture of them."""
+
+        def mixed(z: Vector) -> Vector:
+            state = self.unpack(z)
+            Q, R = full_dot(mixture, full_dot(state.Q, mixture.T)), full_dot(mixture, state.R)
+            return self.pack(unchecked_state(Q, R, state.v, state.alpha))
+
+        return jax.vmap(mixed, out_axes=1)(self.subspace())
+
+    def reported(self, point: Point, eps_g: Scalar) -> Array:
+        return jnp.where(self.has_jacobian(point.z, eps_g), point.jacobian / self.speed, 0)
+
+    def has_jacobian(self, z: Vector, eps_g: Scalar) -> Bool[Array, ""]:
+        """False where a corner of the activation makes the rates move with a square root."""
+        scenario, tiny, Q = self.scenario, epsilon() ** 0.6, self.unpack(z).Q
+        if not len(scenario.student.kinks):
+            return jnp.asarray(True)
+        corners = jnp.abs(scenario.student._turns()) > epsilon() ** 0.5
+        at_zero = jnp.any(corners & (scenario.student.kinks == 0))
+        norms = jnp.diagonal(Q)
+        vanishes = at_zero & jnp.any(norms <= tiny * self.size(z))
+        if scenario.small_eta:
+            return ~vanishes
+        parallel = jnp.triu((1 - tiny) * jnp.outer(norms, norms) <= Q * Q, 1)
+        as_long = jnp.abs(norms[:, None] - norms) <= tiny * norms
+        share_a_corner = corners.any() & jnp.any(parallel & (at_zero | as_long))
+        return ~(vanishes | (share_a_corner & (eps_g + scenario.noise_std**2 > tiny)))

@@ -1,0 +1,144 @@
+"""Checking that a scenario has a learned state, and picking the cheapest way to linearise there."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm._differentiation import error_unless_zero
+from jaxscm._errors import AccuracyWarning, warn
+from jaxscm._inputs import Verdict, all_of, concrete, is_traced, require
+from jaxscm._modules import check_once
+from jaxscm._precision import by_precision, epsilon
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.analysis import learned
+from jaxscm.analysis.isotropy import as_isotropic, as_width
+from jaxscm.analysis.learned import Linearization, SlopeMoments
+from jaxscm.averages import accuracy
+from jaxscm.averages.checked import checked_average
+from jaxscm.averages.quartic.choice import Sobol, as_method
+from jaxscm.dynamics.scenario import Scenario, check_scenario
+from jaxscm.dynamics.state import unchecked_state
+from jaxscm.dynamics.validation import as_request, check_scenario_type
+
+MAX_UNITS = 32
+
+
+def linearize(
+    scenario: Scenario, K: Any, symmetric: bool | None, method: Any, resolution: Any
+) -> Linearization:
+    """`symmetric=None` asks only for the critical mode, which shares the teacher's symmetry."""
+    check_scenario_type(scenario)
+    method, resolution = as_method(method), accuracy.as_resolution(resolution)
+    valid = all_of(check_once(check_scenario, scenario), _require_a_learned_state(scenario))
+    if symmetric is not None:
+        message = "These modes are for a fixed second layer; set eta_v=0 or use fixed_point."
+        valid = all_of(valid, require(lambda _, eta_v: eta_v == 0, message, scenario.eta_v))
+    g, T, u = scenario.student, scenario.T, scenario.teacher_v
+    width = as_width("K", len(T) if K is None else K, 1)
+    if K is not None or symmetric or (symmetric is None and _is_known_isotropic(scenario)):
+        teacher, isotropic = as_isotropic(scenario)
+        moments, accurate = _moments(g, teacher.variance[None], scenario)
+        if symmetric is False or width == 1:
+            _require_narrow(width)
+            alike = jnp.tile(moments, (width, 1, 1)), jnp.full(width, teacher.weight)
+            linear = learned.of_orthogonal_teachers(*alike)
+        else:
+            linear = learned.of_symmetric_modes(moments[0], teacher.weight, float(width))
+        return _unless_invalid(linear, all_of(valid, isotropic), accurate)
+    _require_narrow(width)
+    # A derivative with respect to T needs its neighbours, which are not diagonal.
+    if width == 1 or not (is_traced(T) or np.any(np.asarray(T) * (1 - np.eye(width)))):
+        moments, accurate = _moments(g, jnp.diagonal(T), scenario)
+        linear = learned.of_orthogonal_teachers(moments, jnp.ones(width) if u is None else u)
+        return _unless_invalid(linear, valid, accurate)
+    request = as_request(scenario, unchecked_state(T, T, u, 0), None, method, resolution, True)
+    if isinstance(request.method, Sobol):
+        raise ValueError(
+            f"For {width} teachers that may overlap, the η² term would be sampled, which is too "
+            "rough here; give method='pair-series', or a diagonal T that is not traced."
+        )
+    largest = accuracy.largest_variance(T)
+    return checked_average(learned.of_any_teacher, (scenario,), request, largest, valid)
+
+
+def _require_a_learned_state(scenario: Scenario) -> Verdict:
+    if scenario.small_eta:
+        raise ValueError(
+            "With small_eta=True, η only rescales time and no rate is critical; use "
+            "scenario.replace(small_eta=False)."
+        )
+    x = np.linspace(-8, 8, 161) + 0.0382
+    with jax.ensure_compile_time_eval():
+        ours, theirs = scenario.student(x), scenario.teacher(x)
+    names = f"{scenario.student!r} cannot learn {scenario.teacher!r} perfectly"
+    u = np.ones(1) if scenario.teacher_v is None else scenario.teacher_v
+    return all_of(
+        require(
+            lambda _, f, g: abs(f - g) <= epsilon() ** 0.6 * (1 + abs(g)),
+            f"The student {names}; give both the same activation, or use fixed_point.",
+            ours,
+            theirs,
+        ),
+        require(
+            lambda _, f: f.max() > f.min(), "A constant activation cannot learn anything.", ours
+        ),
+        *(
+            require(
+                lambda _, rate: rate == 0,
+                f"With {name} above 0 the student never learns perfectly; set {name}=0, or use "
+                "fixed_point.",
+                getattr(scenario, name),
+            )
+            for name in ("noise_std", "weight_decay", "drift")
+        ),
+        require(
+            lambda xp, T, u: (xp.linalg.eigvalsh(T)[0] > epsilon() ** 0.6 * T.max()) & (u != 0),
+            "The teacher's units are not independent, since T is singular or teacher_v holds a 0; "
+            "leave out the idle units, or use fixed_point.",
+            scenario.T,
+            u,
+        ),
+    )
+
+
+def _is_known_isotropic(scenario: Scenario) -> bool:
+    if is_traced((scenario.T, scenario.teacher_v)):
+        return False
+    T, u = np.asarray(scenario.T), scenario.teacher_v
+    return np.array_equal(T, T[0, 0] * np.eye(len(T))) and (u is None or not np.ptp(np.asarray(u)))
+
+
+def _require_narrow(width: int) -> None:
+    if width > MAX_UNITS:
+        raise ValueError(
+            f"{width:,} units are past the limit of {MAX_UNITS} for all modes. A wider teacher "
+            "must be isotropic: give K to critical_eta, and symmetric=True to convergence."
+        )
+
+
+def _moments(
+    g: AbstractActivation, variances: Float[Array, " units"], scenario: Scenario
+) -> tuple[SlopeMoments, Verdict]:
+    rough, fine = (learned.slope_moments(g, variances, fine) for fine in (False, True))
+    gaps = jax.lax.stop_gradient(jnp.abs(fine - rough) / jnp.abs(fine).max(axis=-1, keepdims=True))
+    error, promise = gaps.max(), by_precision(float64=1e-7, float32=1e-3)
+    if (known := concrete(error)) is None:
+        return fine, error <= promise
+    if not known <= promise:
+        cause = accuracy.likely_cause([g], accuracy.largest_variance(scenario.T) or np.nan)
+        warn(f"These rates may be off by {known:.1e} of their size. {cause}", AccuracyWarning)
+    return fine, True
+
+
+def _unless_invalid(linear: Linearization, valid: Verdict, accurate: Verdict) -> Linearization:
+    if valid is True and accurate is True:
+        return linear
+    messages = [
+        "",
+        "The slope's moments lost accuracy: declare any kinks.",
+        "The scenario has no perfectly learned state; a call outside jit and vmap says why.",
+    ]
+    return error_unless_zero(jnp.where(valid, 1 - accurate, 2), messages, linear)

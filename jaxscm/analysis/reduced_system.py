@@ -1,0 +1,162 @@
+"""The equations on Saad and Solla's symmetric subspaces, at a cost that is the same at any width.
+
+The coordinates are (Q, C, R, S, U): Q_ii, Q_ik, and a unit's overlap with its own teacher, with
+the teachers of the other units, and with the spare teachers that no unit takes.
+
+The rates of two units depend on the others only through sums over one or two of them. So the full
+equations are evaluated on a sample: those two units, and two heavy ones for each further class.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+from scipy.linalg import block_diag
+
+from jaxscm._modules import assemble, parameters
+from jaxscm._precision import by_precision, epsilon, full_dot
+from jaxscm._types import Scalar
+from jaxscm.analysis.isotropy import Isotropic
+from jaxscm.analysis.system import Matrix, Point, System, Vector
+from jaxscm.averages.methods import Scheme
+from jaxscm.dynamics import equations
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.state import State, unchecked_state
+
+
+class Classes(NamedTuple):
+    """How many units there are of each kind."""
+
+    students: Any
+    paired: Any  # Teachers that belong to a student each.
+    spare: Any
+
+
+def expand(z: Vector, counts: Classes, weight: Scalar) -> State:
+    """The overlaps of a network with so many units."""
+    Q, C, R, S, U = z
+    i, n = np.indices((counts.students, counts.paired + counts.spare))
+    R_in = jnp.where(n >= counts.paired, U, jnp.where(i == n, R, S))
+    Q_ik = jnp.where(np.eye(len(i), dtype=bool), Q, C)
+    return unchecked_state(Q_ik, R_in, jnp.full(len(i), weight), jnp.zeros(()))
+
+
+class ReducedSystem(System):
+    teacher: Isotropic  # In place of the problem's, so that no derivative breaks the symmetry.
+    counts: Classes
+    ties: Matrix
+    sample: Classes = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls, scenario: Scenario, teacher: Isotropic, counts: Classes, ties: np.ndarray
+    ) -> "ReducedSystem":
+        sample = Classes(min(counts.students, 4), min(counts.paired, 4), min(counts.spare, 2))
+        problem = assemble(Scenario, **parameters(scenario) | {"T": None, "teacher_v": None})
+        numbers = Classes(*(jnp.asarray(float(count)) for count in counts))
+        return cls(problem, teacher, numbers, jnp.asarray(ties), sample)
+
+    @property
+    def scenario(self) -> Scenario:
+        T = self.teacher.variance * jnp.eye(self.shape[1])
+        return assemble(Scenario, **parameters(self.problem) | {"T": T})
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.sample.students, self.sample.paired + self.sample.spare
+
+    @property
+    def weights(self) -> Float[Array, " L"]:
+        return self._weights(0.5, 0.5)
+
+    @property
+    def stiffness(self) -> Scalar:
+        return self.counts.students
+
+    def _weights(self, share: Any, spare_share: Any) -> Float[Array, " L"]:
+        """The first of the two units that stand for a class gets that share of its weight."""
+
+        def split(total: Scalar, units: int, share: Any) -> Array:
+            return total * (jnp.array([share, 1 - share]) if units == 2 else jnp.ones(units))
+
+        two, (K, _, L), sample = jnp.ones(2), self.counts, self.sample
+        students = two, split(K - 2, sample.students - 2, share)
+        teachers = two, split(K - 2, sample.paired - 2, share), split(L, sample.spare, spare_share)
+        return self.teacher.weight * jnp.concatenate([*students, *teachers])
+
+    def _summed(self, quantity: Any, scheme: Scheme, z: Vector) -> Any:
+        """`quantity` of the whole network.
+
+        Of the n² pairs in a class, n are one unit taken twice. An even split makes that n²/2 and a
+        one-sided split n², so the right count lies at 2/n − 1 on the line from one to the other.
+        """
+        averages, state = equations.averages_for(self.scenario, scheme), self.state(z)
+
+        def weighted(share: Scalar, spare_share: Scalar) -> Array:
+            v, u = jnp.split(self._weights(share, spare_share), [self.sample.students])
+            scenario = assemble(Scenario, **parameters(self.scenario) | {"teacher_v": u})
+            return quantity(scenario, averages, unchecked_state(state.Q, state.R, v, state.alpha))
+
+        even, *uneven = jax.vmap(weighted)(jnp.array([0.5, 1, 0.5]), jnp.array([0.5, 0.5, 1]))
+        sizes = self.counts.students - 2, self.counts.spare
+        return even + sum(
+            (2 / jnp.maximum(n, 2) - 1) * (x - even) for n, x in zip(sizes, uneven, strict=True)
+        )
+
+    def state(self, z: Vector) -> State:
+        return expand(z, self.sample, self.teacher.weight)
+
+    def rates(self, scheme: Scheme, z: Vector) -> Vector:
+        # On the line of `_summed`, the first spare teacher has the weight of a single one.
+        spare = self.sample.paired if self.sample.spare else 1
+
+        def of_first_unit(*arguments: Any) -> Vector:
+            rates = equations.derivatives(*arguments)
+            return jnp.stack([*rates.Q[0, :2], *rates.R[0, :2], rates.R[0, spare]])
+
+        return self._summed(of_first_unit, scheme, z)
+
+    def eps_g(self, scheme: Scheme, z: Vector) -> Scalar:
+        error = self._summed(equations.signed_eps_g, scheme, z)
+        return equations.at_least_zero(error)
+
+    def is_real(self, z: Vector) -> Bool[Array, ""]:
+        """The mean of the units and their differences are no shorter than their projections."""
+        (Q, C, R, S, U), (K, paired, L), T = z, self.counts, self.teacher.variance
+        projection = paired * (S + (R - S) / K) ** 2 + L * U**2
+        outside = jnp.stack([C + (Q - C) / K - projection / T, Q - C - (R - S) ** 2 / T])
+        return jnp.all(outside >= -by_precision(float64=1e-7, float32=1e-3) * (jnp.abs(Q) + T / K))
+
+    def subspace(self) -> Matrix:
+        return self.ties
+
+    def merging(self, z: Vector) -> Matrix:
+        equal = full_dot(tied(students=True, teachers=2), self.ties)
+        equal = jnp.where(self.sample.spare, equal, tied(students=True, teachers=3))
+        return jnp.where(jnp.abs(z[0] - z[1]) <= jnp.abs(z[0]) / 10, equal, self.ties)
+
+    def would_part(self, merged: Point) -> Bool[Array, ""]:
+        """The growth rate of Q − C is known far better than the rates at a tiny Q − C are."""
+        rounding = 5 * (100 + self.counts.students) * epsilon() * self.speed
+        return merged.jacobian[0, 0] - merged.jacobian[1, 0] > rounding
+
+    def blur(self, point: Point, within: Matrix) -> Scalar:
+        weakest = self.strengths(point, within)[1]
+        return self.size(point.z) * jnp.minimum(epsilon() * self.speed / weakest, 1)
+
+    def escape_rate(self, jacobian: Matrix) -> Scalar:
+        """On a plateau, the eigenvalue of two units that each turn towards their own teacher."""
+        return (jacobian[2, 2] - jacobian[2, 3] - jacobian[3, 2] + jacobian[3, 3]) / 2
+
+    def reported(self, point: Point, eps_g: Scalar) -> Array:
+        on_plateau = self.ties[2, 3] > 0
+        return on_plateau * self.escape_rate(point.jacobian) * self.counts.students / self.speed
+
+
+def tied(students: bool, teachers: int) -> np.ndarray:
+    """The projector that makes Q = C if asked, and the first so many of R, S and U equal."""
+    first = np.full((2, 2), 0.5) if students else np.eye(2)
+    return block_diag(first, np.full((teachers, teachers), 1 / teachers), np.eye(3 - teachers))

@@ -1,0 +1,160 @@
+"""Listing the distinct fixed points that many guesses lead to."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from jaxscm._inputs import as_count, as_key, as_progress, is_traced
+from jaxscm._precision import by_precision
+from jaxscm.analysis.iteration import descend
+from jaxscm.analysis.points import STEPS, FixedPoint, as_system, fixed_point
+from jaxscm.analysis.roots import locate
+from jaxscm.averages.accuracy import largest_variance
+from jaxscm.averages.quartic.choice import Method
+from jaxscm.averages.refinement import first_try
+from jaxscm.dynamics.curve import Status
+from jaxscm.dynamics.direct import is_top_level
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.state import MAX_UNITS, State, covariance
+from jaxscm.dynamics.validation import as_request, check_scenario_type
+
+MAX_GUESSES = 100_000
+
+
+def find_fixed_points(
+    scenario: Scenario,
+    K: int | None = None,
+    *,
+    guesses: int | Sequence[State] = 200,
+    key: PRNGKeyArray | int = 0,
+    order: int | None = None,
+    method: Method | str | None = None,
+    resolution: int | None = None,
+    progress: bool | None = None,
+) -> list[FixedPoint]:
+    """The distinct fixed points from many guesses, by falling ε_g. It may miss some.
+
+    Points that differ by a permutation of student or teacher units are listed once, and so is a
+    continuous family of them.
+
+    Args:
+        scenario: the learning problem, with a constant η.
+        K: the student's width; M by default.
+        guesses: how many random guesses to make, with v = 1, or a list of your own.
+        key: an integer or a JAX key for the random guesses.
+        order, method, resolution: as for `solve`.
+        progress: show a progress bar; by default on a terminal and in a notebook.
+    """
+    from tqdm import tqdm
+
+    check_scenario_type(scenario)
+    if is_traced(scenario) or not is_top_level():
+        raise ValueError("A search cannot be traced; differentiate fixed_point from what it finds.")
+    states = _as_guesses(scenario, K, guesses, key)
+    systems = [as_system(scenario, state, None)[0] for state in states]
+    request = as_request(scenario, states[0], order, method, resolution, not scenario.small_eta)
+    scheme = first_try(request, largest_variance(2 * scenario.T), traced=False).scheme()
+
+    roots: list[State] = []
+    bar = tqdm(states, unit=" guesses", leave=False, disable=not as_progress(progress))
+    for state, system in zip(bar, systems, strict=True):
+        root = locate(descend, system, scheme, system.pack(state), jnp.asarray(STEPS))
+        if root.status == Status.SUCCESS:
+            found = jax.device_get(system.unpack(root.point.z))
+            if not any(_are_permutations(scenario, found, other) for other in roots):
+                roots.append(found)
+
+    options: Any = {"order": order, "method": method, "resolution": resolution, "throw": False}
+    points: list[FixedPoint] = []
+    for state in roots:
+        point = fixed_point(scenario, State(state.Q, state.R, state.v), **options)
+        if point.status <= Status.INACCURATE and not any(
+            _alike(scenario, point, x) for x in points
+        ):
+            points.append(point)
+    return sorted(points, key=lambda point: -float(point.eps_g))
+
+
+def _as_guesses(scenario: Scenario, K: Any, guesses: Any, key: Any) -> list[State]:
+    if not isinstance(guesses, list | tuple):
+        K = as_count("K", len(scenario.T) if K is None else K, MAX_UNITS)
+        count = as_count("guesses", guesses, MAX_GUESSES)
+        draws = _random_guesses(np.asarray(scenario.T, float), K, as_key(key))
+        as_system(scenario, first := next(draws), None)  # Refuses a wide network at once.
+        return [first, *(next(draws) for _ in range(count - 1))]
+    as_count("The number of guesses", len(guesses), MAX_GUESSES)
+    widths = {len(x.Q) if isinstance(x, State) else None for x in guesses}
+    if None in widths or len(widths | ({K} - {None})) > 1:
+        raise ValueError("guesses must be a count, or a list of States that all have K units.")
+    return list(guesses)
+
+
+def _random_guesses(T: np.ndarray, K: int, key: PRNGKeyArray) -> Iterator[State]:
+    """Most fixed points have a symmetry, so most guesses have one too.
+
+    Each unit is a multiple of the mean of some teacher vectors, plus a part outside their span.
+    """
+    random, M = np.random.default_rng(np.asarray(jax.random.key_data(key))), len(T)
+
+    def either(usual: Any, other: Any, chance: float = 0.5) -> Any:
+        return other if random.random() < chance else usual
+
+    while True:
+        chosen = random.random((K, M)) < either(1 / M, random.uniform(0, 1.3))
+        chosen[np.arange(K), either(np.arange(K) % M, random.integers(M, size=K))] = True
+        length = random.uniform(0.3, 1.2, either(1, (K, 1))) * either(
+            1, random.choice([-1, 1], (K, 1)), 0.3
+        )
+        inside = length * chosen / np.sqrt(chosen.sum(axis=1, keepdims=True))
+        inside += either(0, 0.3 * random.normal(size=(K, M)), 0.3)
+        outside = (
+            either(0, random.uniform(0, 0.8)) * np.sqrt(T.max()) * (np.eye(K) - either(0, 1 / K))
+        )
+        units = either(np.arange(K), random.integers(K, size=K), 0.3)
+        inside, outside = inside[units], outside[units]
+        yield State(inside @ T @ inside.T + outside @ outside.T, inside @ T)
+
+
+def _alike(scenario: Scenario, one: FixedPoint, other: FixedPoint) -> bool:
+    """Points with zero modes may lie on one family, along which ε_g does not change."""
+
+    def has_zero_mode(point: FixedPoint) -> bool:
+        sizes = np.abs(point.eigenvalues)
+        return not sizes.min() > by_precision(float64=1e-6, float32=1e-3) * sizes.max()
+
+    if abs(one.eps_g - other.eps_g) <= by_precision(float64=1e-9, float32=1e-5) and (
+        has_zero_mode(one) and has_zero_mode(other)
+    ):
+        return True
+    return _are_permutations(scenario, one.state, other.state)
+
+
+def _are_permutations(scenario: Scenario, one: State, other: State) -> bool:
+    """Matches the units one by one, and goes back on a choice that leads nowhere."""
+    (A, a), (B, b) = (_overlaps_and_weights(scenario, state) for state in (one, other))
+    slack = by_precision(float64=1e-5, float32=1e-2) * np.abs(A).max()
+    is_student = np.arange(len(A)) < len(one.Q)
+    fits = (is_student[:, None] == is_student) & (np.abs(a[:, None] - b) <= slack)
+    fits &= np.abs(np.sort(A)[:, None] - np.sort(B)).max(axis=-1) <= slack
+
+    def completes(matched: list[int]) -> bool:
+        if (n := len(matched)) == len(A):
+            return True
+        tries = ([*matched, m] for m in map(int, np.flatnonzero(fits[n])) if m not in matched)
+        return any(
+            np.abs(A[n, : n + 1] - B[x[-1], x]).max() <= slack and completes(x) for x in tries
+        )
+
+    return fits.any(axis=1).all() and completes([])
+
+
+def _overlaps_and_weights(
+    scenario: Scenario, state: State
+) -> tuple[Float[np.ndarray, "L L"], Float[np.ndarray, " L"]]:
+    Q, R, T = map(np.asarray, (state.Q, state.R, scenario.T))
+    u = np.ones(len(T)) if scenario.teacher_v is None else scenario.teacher_v
+    return np.asarray(covariance(Q, R, T, np)), np.concatenate([state.v, u])

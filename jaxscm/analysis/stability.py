@@ -1,0 +1,165 @@
+"""How fast a student closes in on the learned state, and up to which learning rate it does."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxscm._differentiation import nan_unless
+from jaxscm._inputs import as_flag, as_floats, concrete, require_non_negative
+from jaxscm._precision import epsilon
+from jaxscm._types import Scalar
+from jaxscm.analysis.learned import Linearization
+from jaxscm.analysis.linearizing import linearize
+from jaxscm.averages.quartic.choice import Method
+from jaxscm.dynamics.scenario import Scenario
+
+
+class Convergence(eqx.Module):
+    """The neighbourhood of the learned state, as a function of η. It says nothing of far starts."""
+
+    _linear: Linearization
+
+    def eigenvalues(self, eta: Any) -> Float[Array, "*eta modes"]:
+        """The growth rates of all modes, the largest first, for one η or an array of them."""
+        return _over_rates(_eigenvalues, self._linear, eta)
+
+    def decay_rate(self, eta: Any) -> Float[Array, "*eta"]:
+        """The r in ε_g ∝ exp(−rα), at late times. It is negative past `critical_eta`."""
+        return _over_rates(_decay_rate, self._linear, eta)
+
+    @property
+    def critical_eta(self) -> Scalar:
+        """The largest η at which the learned state is stable."""
+        return _threshold(self._linear, 0.0)
+
+    @property
+    def optimal_eta(self) -> Scalar:
+        """The η with the largest `decay_rate`."""
+        return _optimal(self._linear)
+
+    @property
+    def crossover_eta(self) -> Scalar:
+        """Saad and Solla's η_opt, where λ1 = 2λ2, or NaN if λ1 is the slower at every η.
+
+        Below it, ε_g falls as the square of the slowest mode of R, and above it as a mode of Q.
+        """
+        return _crossover(self._linear)
+
+    def __repr__(self) -> str:
+        if concrete(self._linear.kicks) is None or self._linear.kicks.ndim > 2:
+            return "Convergence(traced or batched)"
+        names = "critical_eta", "optimal_eta", "crossover_eta"
+        listed = (f"{name}={concrete(getattr(self, name)):.6g}" for name in names)
+        return f"Convergence({', '.join(listed)})"
+
+
+def critical_eta(
+    scenario: Scenario,
+    K: int | None = None,
+    *,
+    method: Method | str | None = None,
+    resolution: int | None = None,
+) -> Scalar:
+    """The largest η at which the perfectly learned state, with K = M and v = u, is stable.
+
+    This is local: from far away, a run may diverge at a lower η. The scenario's own η is ignored.
+    Works under `jit`, `vmap` and `grad`.
+
+    Args:
+        scenario: with one activation for student and teacher, and no noise, decay or drift.
+        K: a width of up to 10,000 for both networks. T must then be isotropic, and gives the norm.
+        method, resolution: as for `solve`. They matter only if T is not diagonal, or is traced.
+
+    Raises:
+        ValueError: if the scenario has no perfectly learned state.
+    """
+    return _threshold(linearize(scenario, K, None, method, resolution), 0.0)
+
+
+def convergence(
+    scenario: Scenario,
+    K: int | None = None,
+    *,
+    symmetric: bool = False,
+    method: Method | str | None = None,
+    resolution: int | None = None,
+) -> Convergence:
+    """The eigenvalues of the learned state against η, and the critical and the optimal η.
+
+    The arguments are those of `critical_eta`, and the second layer must be fixed. `symmetric` keeps
+    only the four modes of Saad and Solla's subspace (Q, C, R, S). Without it, K is at most 32.
+    """
+    return Convergence(linearize(scenario, K, as_flag("symmetric", symmetric), method, resolution))
+
+
+def _over_rates(function: Any, linear: Linearization, eta: Any) -> Array:
+    rates = as_floats("eta", eta, min(np.ndim(eta), 2))
+    valid = require_non_negative("eta", rates)
+    values = jax.lax.map(lambda eta: function(linear, eta), jnp.ravel(rates))
+    return nan_unless(jnp.asarray(valid), values.reshape(rates.shape + values.shape[1:]))
+
+
+@jax.jit
+def _eigenvalues(linear: Linearization, eta: Scalar) -> Float[Array, " modes"]:
+    blocks = eta * linear.kicks - linear.damping, -linear.hessian
+    return eta * jnp.sort(jnp.concatenate([*map(jnp.linalg.eigvalsh, blocks)]), descending=True)
+
+
+@jax.jit
+def _decay_rate(linear: Linearization, eta: Scalar) -> Scalar:
+    return jnp.minimum(_rate_of_errors(linear, eta), 2 * eta * _softest(linear))
+
+
+def _rate_of_errors(linear: Linearization, eta: Scalar) -> Scalar:
+    return eta * jnp.linalg.eigvalsh(_felt_damping(linear) - eta * linear.kicks)[0]
+
+
+def _felt_damping(linear: Linearization) -> Float[Array, "n n"]:
+    """With strong damping for the modes that ε_g does not feel, as in a linear network."""
+    return linear.damping + 2 * jnp.trace(linear.damping) * linear.unfelt
+
+
+def _softest(linear: Linearization) -> Scalar:
+    """The least curvature of ε_g, leaving out its flat directions."""
+    values = jnp.linalg.eigvalsh(linear.hessian)
+    return jnp.where(values > epsilon() ** 0.6 * values[-1], values, jnp.inf).min()
+
+
+@jax.jit
+def _threshold(linear: Linearization, margin: Any) -> Scalar:
+    """The η at which the slowest mode of E decays at the rate η·`margin`."""
+    root = jnp.linalg.cholesky(_felt_damping(linear) - margin * jnp.eye(len(linear.damping)))
+    half = jax.scipy.linalg.solve_triangular(root, linear.kicks, lower=True)
+    return 1 / jnp.linalg.eigvalsh(jax.scipy.linalg.solve_triangular(root, half.T, lower=True))[-1]
+
+
+@jax.jit
+def _crossover(linear: Linearization) -> Scalar:
+    margin = 2 * _softest(linear)
+    exists = margin < (1 - epsilon() ** 0.5) * jnp.linalg.eigvalsh(_felt_damping(linear))[0]
+    return nan_unless(exists, _threshold(linear, jnp.where(exists, margin, 0)))
+
+
+@jax.jit
+def _optimal(linear: Linearization) -> Scalar:
+    """The rate of E is concave in η. Where R's is the lower one, that only rises with η."""
+    critical = jax.lax.stop_gradient(_threshold(linear, 0.0))
+    step = epsilon() ** (1 / 3) * critical
+
+    def rise(eta: Scalar) -> Scalar:
+        # Differentiating an exact slope would need the derivatives of repeated eigenvectors.
+        return _rate_of_errors(linear, eta + step) - _rate_of_errors(linear, eta - step)
+
+    def bisect(rise: Any, middle: Scalar) -> Scalar:
+        def halve(eta: Scalar, width: Scalar) -> tuple[Scalar, None]:
+            return eta + jnp.sign(rise(eta)) * width, None
+
+        return jax.lax.scan(halve, middle, middle / 2 ** jnp.arange(1.0, 40))[0]
+
+    peak = jax.lax.custom_root(rise, critical / 2, bisect, lambda linear, y: y / linear(1.0))
+    crossover = _crossover(linear)
+    return jnp.where(crossover > peak, crossover, peak)

@@ -1,0 +1,197 @@
+"""The fixed points of the symmetric subspaces: the plateau, and the state after it."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxscm._inputs import all_of, as_flag, concrete, require, show
+from jaxscm._modules import check_once
+from jaxscm._types import Scalar
+from jaxscm.analysis.isotropy import as_isotropic, as_width
+from jaxscm.analysis.iteration import relax
+from jaxscm.analysis.points import time_to_grow
+from jaxscm.analysis.reduced_system import Classes, ReducedSystem, expand, tied
+from jaxscm.analysis.settling import Settled, settle, unless_failed
+from jaxscm.analysis.system import require_steady_motion
+from jaxscm.averages.accuracy import largest_variance
+from jaxscm.averages.quartic.choice import Method
+from jaxscm.dynamics.curve import Status
+from jaxscm.dynamics.scenario import Scenario, check_scenario
+from jaxscm.dynamics.state import MAX_UNITS, State
+from jaxscm.dynamics.validation import as_request, check_scenario_type
+
+_STEPS = 1000
+_FAILURES = {
+    Status.DIVERGED: "The symmetric student does not settle: its norms grow without bound, or "
+    "leave what real vectors can have. Lower eta, or use small_eta=True.",
+    Status.MAX_STEPS: "The symmetric student does not settle: it keeps moving, as it does when the "
+    "activation cannot match the teacher's output at any finite norm, or when eta is too large.",
+}
+
+
+class _SymmetricPoint(eqx.Module):
+    Q: Scalar
+    C: Scalar
+    R: Scalar
+    v: Scalar
+    eps_g: Scalar
+    status: Int[Array, ""]
+    truncation_error: Scalar
+    K: int = eqx.field(static=True)
+    M: int = eqx.field(static=True)
+
+    def _state(self, S: Scalar, U: Scalar) -> State:
+        if max(self.K, self.M) > MAX_UNITS:
+            raise ValueError(f"A State has at most {MAX_UNITS} units; use Q, C and R instead.")
+        paired = min(self.K, self.M)
+        z = jnp.stack([self.Q, self.C, self.R, S, U])
+        return expand(z, Classes(self.K, paired, self.M - paired), self.v)
+
+    def _described(self, *names: str) -> str:
+        listed = ", ".join(f"{name}={show(getattr(self, name))}" for name in names)
+        status = concrete(self.status)
+        outcome = "" if status is None or status.ndim else f", status={Status(int(status)).name}"
+        return f"{type(self).__name__}(K={self.K}, M={self.M}, {listed}{outcome})"
+
+
+class Plateau(_SymmetricPoint):
+    """Units that are all alike and see all teachers alike: Q_ii = Q, Q_ik = C, R_in = R, v_i = v.
+
+    `escape_time` is the α over which specialisation grows e-fold, and infinite if it does not.
+    `eps_g`, `status` and `truncation_error` are those of a `FixedPoint`.
+    """
+
+    escape_time: Scalar
+
+    @property
+    def state(self) -> State:
+        return self._state(self.R, self.R)
+
+    def __repr__(self) -> str:
+        return self._described("Q", "C", "R", "eps_g", "escape_time")
+
+
+class Asymptote(_SymmetricPoint):
+    """Unit i has taken teacher i: Q_ii = Q, Q_ik = C, R_ii = R and v_i = v.
+
+    R_in is S for a teacher that another unit has taken, and U for the rest, or NaN if K = M.
+    `eps_g`, `status` and `truncation_error` are those of a `FixedPoint`.
+    """
+
+    S: Scalar
+    U: Scalar
+
+    @property
+    def state(self) -> State:
+        return self._state(self.S, self.U if self.M > self.K else self.S)
+
+    def __repr__(self) -> str:
+        return self._described("Q", "C", "R", "S", "U", "eps_g")
+
+
+def symmetric_plateau(
+    scenario: Scenario,
+    K: int | None = None,
+    M: int | None = None,
+    *,
+    identical: bool = False,
+    order: int | None = None,
+    method: Method | str | None = None,
+    resolution: int | None = None,
+    throw: bool = True,
+) -> Plateau:
+    """Where a student settles before it specialises. Works under `jit`, `vmap` and `grad`.
+
+    Args:
+        scenario: with a constant η, an isotropic teacher and a fixed second layer. Every weight
+            of the student's is the teacher's.
+        K, M: the widths, from 2 to 10,000. M defaults to the width of T, or to K if T is 1 × 1,
+            and K defaults to M. Beyond that, only the common norm is read from T.
+        identical: keep all units equal, Q = C, even if that is unstable.
+        order, method, resolution, throw: as for `fixed_point`.
+    """
+    K, M = _as_widths(scenario, K, M)
+    ties = tied(students=as_flag("identical", identical), teachers=3)
+    seed = 0.1 / (K * M) ** 0.5
+    start = np.array([0.5, 0, seed, seed, seed])
+    options = order, method, resolution, as_flag("throw", throw)
+    system, settled, common = _settle(scenario, Classes(K, 2, M - 2), ties, start, *options)
+    escape_time = time_to_grow(system.escape_rate(settled.jacobian), system.speed / K)
+    return Plateau(**common, escape_time=escape_time)
+
+
+def asymptote(
+    scenario: Scenario,
+    K: int | None = None,
+    M: int | None = None,
+    *,
+    order: int | None = None,
+    method: Method | str | None = None,
+    resolution: int | None = None,
+    throw: bool = True,
+) -> Asymptote:
+    """Where a student with K ≤ M settles if each unit starts as one of the teacher's.
+
+    The arguments are those of `symmetric_plateau`. Stability is tested only within the subspace.
+    """
+    K, M = _as_widths(scenario, K, M)
+    if K > M:
+        raise ValueError(f"K = {K} is above M = {M}; for a wider student, use fixed_point.")
+    ties = np.eye(5)
+    if K == M:  # There is no U, so it follows S.
+        ties[3:, 3:] = 0.5
+    options = order, method, resolution, as_flag("throw", throw)
+    start = np.array([1.0, 0, 1, 0, 0])
+    _, settled, common = _settle(scenario, Classes(K, K, M - K), ties, start, *options)
+    return Asymptote(**common, S=settled.z[3], U=settled.z[4] if M > K else jnp.asarray(np.nan))
+
+
+def _as_widths(scenario: Scenario, K: Any, M: Any) -> tuple[int, int]:
+    check_scenario_type(scenario)
+    if M is None and len(scenario.T) > 1:
+        M = len(scenario.T)
+    if M is None and K is None:
+        raise ValueError("T has one unit, and a symmetric subspace needs two or more; give K.")
+    M = None if M is None else as_width("M", M, 2)
+    K = as_width("K", M if K is None else K, 2)
+    return K, M or K
+
+
+def _settle(
+    scenario: Scenario,
+    counts: Classes,
+    ties: np.ndarray,
+    start: np.ndarray,
+    order: Any,
+    method: Any,
+    resolution: Any,
+    throw: bool,
+) -> tuple[ReducedSystem, Settled, dict[str, Any]]:
+    """`start` is in units of the teacher's variance."""
+    teacher, isotropic = as_isotropic(scenario)
+    message = "The symmetric subspaces keep the second layer fixed; set eta_v=0 or use fixed_point."
+    valid = all_of(
+        check_once(check_scenario, scenario),
+        require_steady_motion(scenario),
+        isotropic,
+        require(lambda _, eta_v: eta_v == 0, message, scenario.eta_v),
+    )
+    system, guess = ReducedSystem.of(scenario, teacher, counts, ties), teacher.variance * start
+    eta_term = not scenario.small_eta
+    request = as_request(scenario, system.state(guess), order, method, resolution, eta_term)
+    settled = settle(relax, system, guess, request, largest_variance(scenario.T), _STEPS, valid)
+    if throw:
+        settled = unless_failed(settled, settled.status, _FAILURES)
+    common = {
+        **dict(zip("QCR", settled.z, strict=False)),
+        "v": teacher.weight,
+        "eps_g": settled.eps_g,
+        "status": settled.status,
+        "truncation_error": settled.truncation_error,
+        "K": counts.students,
+        "M": counts.paired + counts.spare,
+    }
+    return system, settled, common
