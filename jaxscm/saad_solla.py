@@ -57,6 +57,7 @@ def plateau_error(K: int, gap: float = 0.0) -> float:
 
     ε_g = (K/π) (π/6 − K arcsin(1/2K) + √((2K − 1)/(2K + 1)) Δ).
     Exact as η → 0, where Δ = 0. Otherwise it is first order in Δ, with C and R held at Eq. 6.
+    On a real plateau they move too, and undo most of the rise.
     """
     K, gap = _width("K", K), _number("gap", gap)
     slope = math.sqrt((2 * K - 1) / (2 * K + 1))
@@ -75,7 +76,7 @@ def escape_time(K: int, eta: float = 1.0) -> float:
 def max_eta(K: int) -> float:
     """Eq. 9: η_max = π√3/K, the largest rate at which the learned state is stable, for K = M.
 
-    For large K only: it is 12% too high at K = 3, and 3% at K = 10. Compare `critical_eta`.
+    For large K only: it is 12% too high at K = 3, and 3.5% at K = 10. Compare `critical_eta`.
     """
     return math.pi * _ROOT_3 / _width("K", K)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxscm as scm
-from jaxscm.cli import citton2024, main
+from jaxscm.cli import citton2024, main, saad1995
 
 ORDERS = (5, 6, 7, 9, 10, 15, 20)
 FIGURE_1 = {
@@ -27,6 +27,35 @@ def test_reproduce_draws_the_named_figure(tmp_path, capsys):
     assert main(["reproduce", "Citton2024-Fig1", "--out", str(tmp_path / "new")]) == 0
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["citton2024-fig1.png"]
     assert "3.49e-03" in capsys.readouterr().out
+
+
+def test_reproduce_sets_the_1995_paper_against_the_computation(tmp_path, capsys):
+    assert main(["reproduce", "saad1995", "--out", str(tmp_path)]) == 0
+    assert len([*tmp_path.glob("saad1995-*.png")]) == 5
+    lines = [line.split("|") for line in capsys.readouterr().out.splitlines() if "|" in line]
+    rows = {what.strip(): [cell.strip() for cell in cells[:3]] for _, what, *cells in lines}
+    assert rows["Eq. 7, K = 3: eps_g"] == ["0.0202965887", "0.0202965887", "agrees"]
+    assert rows["Eq. 12, K = 300: last term"] == ["1", "-1.29", "disagrees"]
+    assert rows["K = 3: eta of fastest decay"][1:] == ["1.2804", "disagrees"]
+    assert rows["graded teacher: T_nn taken"][1][::10] == "321"
+
+
+def test_slow_annealing_leaves_the_error_of_the_present_rate():
+    excess, z = saad1995.annealed_excess(np.geomspace(1, 1e5, 51)), saad1995.ANNEALING_EXPONENTS
+    for n in (4, 7):
+        shift = saad1995.asymptote_shift(3, 4, eta=0.5 * 1e5 ** -z[n])
+        assert excess[n, -1] == pytest.approx(shift, rel=0.02)
+
+
+def test_the_table_of_activations(capsys):
+    assert main(["activations", "erf", "relu", "linear", "--K", "2"]) == 0
+    output = capsys.readouterr()
+    erf, relu, linear = (line.replace(" ", "").split("|") for line in output.out.splitlines()[2:])
+    assert erf[2:7] == ["0.011611", "0.33333", "0.33333", "15.209", "2.3068"]
+    assert relu[2:7] == ["0.073613", "0.71776", "0.38298", "4.1800", "1.2679"]
+    assert linear[2:7] == ["none", "", "", "", "1.0000"]
+    assert not output.err
+    assert main(["activations", "sign"]) == main(["activations", "--K", "1"]) == 2
 
 
 def test_plateau_height_and_escape_time_from_a_tiny_seed():

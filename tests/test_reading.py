@@ -30,7 +30,9 @@ def test_the_steps_of_a_staircase():
     np.testing.assert_allclose(found.height, np.exp([-1, -3]))
     np.testing.assert_allclose(found.start_time, [50 - 50 * band, 200 - 25 * band])
     np.testing.assert_allclose(found.end_time, [150 + 25 * band, 400 + 100 / 3 * band])
-    assert plateaus(made_up(np.exp(steps)), unfinished=True)["count"] == 2  # The end is too short.
+    assert (
+        plateaus(made_up(np.exp(steps)), unfinished=True)["plateau_count"] == 2
+    )  # The end is too short.
     stuck = plateaus(made_up(np.exp(np.maximum(steps, -3))), unfinished=True)
     np.testing.assert_allclose(stuck.height, np.exp([-1, -3]))
     assert np.isnan(stuck.end_time[1])
@@ -38,8 +40,15 @@ def test_the_steps_of_a_staircase():
 
 @pytest.mark.parametrize(
     "eps_g",
-    [np.exp(-ALPHA / 9), 1 / (1 + ALPHA), np.exp(ALPHA / 50), 0 * ALPHA, np.nan * ALPHA],
-    ids=["exponential", "power", "growing", "zero", "failed"],
+    [
+        np.exp(-ALPHA / 9),
+        1 / (1 + ALPHA),
+        np.exp(ALPHA / 50),
+        np.exp(np.sin(ALPHA / 50) / 3 - ALPHA / 50),
+        0 * ALPHA,
+        np.nan * ALPHA,
+    ],
+    ids=["exponential", "power", "growing", "uneven", "zero", "failed"],
 )
 def test_a_plain_curve_has_none(eps_g):
     assert plateaus(made_up(eps_g), unfinished=True).sizes["plateau"] == 0
@@ -82,7 +91,7 @@ def test_a_sweep_reads_as_its_curves_do():
                 part = ours.isel(point=n).head(dict(single.sizes))
                 for name in single.data_vars:
                     np.testing.assert_allclose(part[name], single[name], rtol=1e-4)
-    assert flat["count"].values.tolist()[:2] == [1, 0]
+    assert flat["plateau_count"].values.tolist()[:2] == [1, 0]
     assert np.isnan(units.time[1]).all()
     assert np.isnan(units.time[0, 2])
     assert units.status[3] == scm.Status.DIVERGED

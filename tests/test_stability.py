@@ -102,6 +102,10 @@ def test_derivatives_against_finite_differences():
         np.testing.assert_allclose(jax.jit(jax.jacrev(f))(x), expected, rtol=1e-4)
 
 
+def test_a_traced_teacher_loses_no_digits():
+    assert jax.jit(scm.critical_eta)(same("gelu", 2)) == pytest.approx(1.377114, abs=5e-7)
+
+
 def test_an_undeclared_corner_is_flagged():
     with pytest.warns(scm.AccuracyWarning, match="kink near x = 0.7"):
         scm.critical_eta(same(lambda x: jnp.minimum(x, 0.7), 2))

@@ -49,11 +49,12 @@ def linearize(
             linear = learned.of_symmetric_modes(moments[0], teacher.weight, float(width))
         return _unless_invalid(linear, all_of(valid, isotropic), accurate)
     _require_narrow(width)
+    moments, accurate = _moments(g, jnp.diagonal(T), scenario)
+    orthogonal = learned.of_orthogonal_teachers(moments, jnp.ones(width) if u is None else u)
+    off_diagonal = 1 - np.eye(width)
     # A derivative with respect to T needs its neighbours, which are not diagonal.
-    if width == 1 or not (is_traced(T) or np.any(np.asarray(T) * (1 - np.eye(width)))):
-        moments, accurate = _moments(g, jnp.diagonal(T), scenario)
-        linear = learned.of_orthogonal_teachers(moments, jnp.ones(width) if u is None else u)
-        return _unless_invalid(linear, valid, accurate)
+    if width == 1 or not (is_traced(T) or np.any(np.asarray(T) * off_diagonal)):
+        return _unless_invalid(orthogonal, valid, accurate)
     request = as_request(scenario, unchecked_state(T, T, u, 0), None, method, resolution, True)
     if isinstance(request.method, Sobol):
         raise ValueError(
@@ -61,7 +62,13 @@ def linearize(
             "rough here; give method='pair-series', or a diagonal T that is not traced."
         )
     largest = accuracy.largest_variance(T)
-    return checked_average(learned.of_any_teacher, (scenario,), request, largest, valid)
+    general = checked_average(learned.of_any_teacher, (scenario,), request, largest, valid)
+    is_diagonal = accurate & ~jnp.any(T * off_diagonal)
+
+    def exact_if_diagonal(value: Array, exact: Array) -> Array:
+        return value + jax.lax.stop_gradient(jnp.where(is_diagonal, exact - value, 0))
+
+    return jax.tree.map(exact_if_diagonal, general, orthogonal)
 
 
 def _require_a_learned_state(scenario: Scenario) -> Verdict:

@@ -145,7 +145,8 @@ class ReducedSystem(System):
 
     def blur(self, point: Point, within: Matrix) -> Scalar:
         weakest = self.strengths(point, within)[1]
-        return self.size(point.z) * jnp.minimum(epsilon() * self.speed / weakest, 1)
+        cancelling = sum(self.counts) ** 2 / 8  # In ε_g and in the escape rate.
+        return self.size(point.z) * jnp.minimum(epsilon() * (self.speed / weakest + cancelling), 1)
 
     def escape_rate(self, jacobian: Matrix) -> Scalar:
         """On a plateau, the eigenvalue of two units that each turn towards their own teacher."""

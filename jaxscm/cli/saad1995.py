@@ -63,7 +63,12 @@ def asymptotes() -> "Figure":
     styled_axes(b, r"$(\epsilon_g^*(\eta) - \epsilon_g^*) / L$, for $K$ = 10", r"$\eta$")
     widths, rates = np.unique(np.geomspace(4, 1000, 16).astype(int)), np.linspace(0.01, 0.3, 15)
     for L, marker in zip((1, 2, 3), "os^", strict=True):
-        look = {"marker": marker, "markersize": 4, "fillstyle": "none", "label": f"$M - K$ = {L}"}
+        look = {
+            "marker": marker,
+            "markersize": 4,
+            "fillstyle": "none",
+            "label": f"$L = M - K$ = {L}",
+        }
         errors = [analysis.asymptote(erf(small_eta=True), K, K + L).eps_g / L for K in widths]
         a.plot(widths, errors, linestyle="", **look)
         b.plot(rates, [asymptote_shift(10, 10 + L, eta) / L for eta in rates], **look)
@@ -108,7 +113,7 @@ def annealing() -> "Figure":
 
 def graded_curve() -> jaxscm.Curve:
     problem = erf(eta=0.1).replace(T=jaxscm.graded_teacher(3))
-    return jaxscm.solve(problem, jaxscm.saad_solla_start(3, 3, key=0), np.linspace(0, 8000, 1601))
+    return jaxscm.solve(problem, jaxscm.saad_solla_start(3, 3, key=0), np.linspace(0, 2500, 1601))
 
 
 def graded_teacher() -> "Figure":

@@ -25,8 +25,8 @@ def _compared(what: str, paper: Any, computed: Any, why: str = "") -> Row:
     return what, f"{float(paper):.9g}", f"{float(computed):.9g}", verdict
 
 
-def _judged(what: str, paper: str, computed: str, holds: Any) -> Row:
-    return what, paper, computed, "agrees" if holds else "DISAGREES"
+def _judged(what: str, paper: str, computed: str, holds: Any, why: str = "") -> Row:
+    return what, paper, computed, "agrees" if holds else f"disagrees{why and ': '}{why}"
 
 
 def _plateau() -> Iterator[Row]:
@@ -41,7 +41,13 @@ def _plateau() -> Iterator[Row]:
     raised = saad_solla.plateau_error(3, gap=float(finite.Q - square.Q))
     yield _compared("Eq. 8, K = 3, eta = 0.1: eps_g", raised, finite.eps_g, "C and R move too")
     heights = f"{square.eps_g:.4f} at 0, {finite.eps_g:.4f} at 0.1"
-    yield _judged("plateau height, as eta rises", "falls", heights, finite.eps_g < square.eps_g)
+    yield _judged(
+        "plateau height, as eta rises",
+        "falls",
+        heights,
+        finite.eps_g < square.eps_g,
+        "a slip, see Eq. 8",
+    )
 
 
 def _convergence() -> Iterator[Row]:
@@ -59,7 +65,7 @@ def _convergence() -> Iterator[Row]:
 def _asymptote() -> Iterator[Row]:
     K, M = 10, 11
     end, paper = analysis.asymptote(erf(small_eta=True), K, M), saad_solla.asymptote_overlaps(K, M)
-    confined = saad_solla.confined_overlaps(*map(float, (end.R, end.S, end.U)), K, M)
+    confined = saad_solla.confined_overlaps(float(end.R), float(end.S), float(end.U), K, M)
     yield _compared("Eq. 10, K = 10, M = 11: C", confined.C, end.C)
     for name in "RSU":
         values = getattr(paper, name), getattr(end, name)
@@ -84,7 +90,7 @@ def _schedules_and_teachers() -> Iterator[Row]:
     excess = saad1995.annealed_excess(np.geomspace(1, 1e5, 51))[:, 20::10]
     best = saad1995.ANNEALING_EXPONENTS[excess.argmin(axis=0)]
     what, listed = "best z, after 1e2, 1e3, 1e4, 1e5", ", ".join(f"{z:g}" for z in best)
-    yield _judged(what, "0.5", listed, np.allclose(best, 0.5, atol=0.06))
+    yield _judged(what, "0.5", listed, np.allclose(best, 0.5, atol=0.06), "only roughly so")
     units = analysis.specialization(saad1995.graded_curve()).sortby("time")
     norms, times = units.teacher_unit.values + 1, units.time.values
     listed = ", ".join(f"{norm:g} at {time:.0f}" for norm, time in zip(norms, times, strict=True))

@@ -25,9 +25,8 @@ def eigenvalues(
     eta = np.linspace(0, 1.06 * critical, 213) if eta is None else as_floats("eta", eta, 1)
     ax = styled_axes(ax, r"$\lambda$", r"$\eta$")
     ax.axhline(0, color="0.8", linewidth=0.8)
-    lines = ax.plot(eta, convergence.eigenvalues(eta), **{"color": "C0", "linewidth": 1} | style)
-    lines[0].set_label(style.get("label", "eigenvalues"))
-    for line in lines[1:]:
+    look: dict[str, Any] = {"color": "C0", "linewidth": 1, "label": "eigenvalues"} | style
+    for line in ax.plot(eta, convergence.eigenvalues(eta), **look)[1:]:
         line.set_label("_")
     ax.plot(eta, -convergence.decay_rate(eta), "--", color="C1", label=r"exponent of $\epsilon_g$")
     fastest = float(convergence.decay_rate(optimal))

@@ -32,7 +32,7 @@ def plateaus(
 
     Returns:
         `start_time`, `end_time` and `height` along the dimension `plateau`, which is filled up
-        with NaN, and each curve's `count` and `status`.
+        with NaN, and each curve's `plateau_count` and `status`.
     """
     import xarray
 
@@ -57,7 +57,7 @@ def plateaus(
         name: ((*points.dims, "plateau"), values.reshape(*points.shape, padded.shape[-1]))
         for name, values in zip(("start_time", "end_time", "height"), padded, strict=True)
     }
-    variables["count"] = points.dims, counts.reshape(points.shape)
+    variables["plateau_count"] = points.dims, counts.reshape(points.shape)
     return with_status(xarray.Dataset(variables, points.coords), table)
 
 
@@ -77,9 +77,12 @@ def _of_curve(
         return np.interp(middle - band, path, alpha), np.interp(middle + band, path, alpha)
 
     middles = np.linspace(0, path[-1], 2 + math.ceil(4 * path[-1] / band))
-    stay = np.log(np.maximum(np.ptp(window(middles), axis=0), 1e-300))
-    # A curve may begin on a plateau, so the start counts as a steep side.
-    peaks = find_peaks(np.append(-np.inf, stay), prominence=math.log(_CONTRAST))[0] - 1
+    widths = np.minimum(middles + band, path[-1]) - np.maximum(middles - band, 0)
+    stay = np.log(np.maximum(np.ptp(window(middles), axis=0) / widths, 1e-300))
+    peaks = find_peaks(stay, prominence=math.log(_CONTRAST))[0]
+    # A curve may begin on a plateau, which then has only one side.
+    first = find_peaks(np.append(-np.inf, stay), prominence=math.log(_CONTRAST))[0] - 1
+    peaks = np.union1d(peaks, first[middles[first] <= 2 * band])
     flat_end = window(path[-1])[0] <= alpha[-1] - (alpha[-1] - alpha[0]) / 4
     found = []
     for middle in [*middles[peaks], *[path[-1]] * bool(unfinished and flat_end)]:
