@@ -102,3 +102,16 @@ def test_the_eta_squared_term_of_a_wide_network_matches_single_averages():
     fields = np.stack([0 * a + 29, 0 * a + 17, a, b], axis=1)
     terms = jax.vmap(lambda t: scm.i4(*["erf"] * 4, C[t[:, None], t]))(fields)
     assert (full.Q - small.Q)[29, 17] == pytest.approx(terms @ np.where((a < K) == (b < K), 1, -1))
+
+
+def test_the_conversions_from_other_scalings():
+    (state, T), beta, c, eta = random_problem(0, 2, 2), 1.3, 0.6, 0.4
+    sharp = scm.activations.swish(beta)  # swish(βx)/β, so the weights cβ make it c·swish(βx).
+    weights, series = np.full(2, c * beta), scm.methods.PairSeries(order=24)
+    other = scm.Scenario(sharp, sharp, T, eta, teacher_v=weights, noise_std=0.2)
+    theirs = scm.rates(other, scm.State(state.Q, state.R, weights), method=series)
+    here = scm.Scenario("swish", "swish", beta**2 * T, (c * beta) ** 2 * eta, noise_std=0.2 / c)
+    ours = scm.rates(here, scm.State(beta**2 * state.Q, beta**2 * state.R), method=series)
+    np.testing.assert_allclose(
+        [ours.Q, ours.R], beta**2 * np.array([theirs.Q, theirs.R]), atol=1e-7
+    )

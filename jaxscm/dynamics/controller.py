@@ -99,6 +99,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     reach: float | None = eqx.field(static=True)
     may_chatter: bool = eqx.field(static=True)
     keeps_trail: bool = eqx.field(static=True)
+    unbatched: bool = eqx.field(static=True)
 
     def _error_control(self, slack: Any = 0) -> diffrax.PIDController:
         return diffrax.PIDController(self.rtol, self.atol + slack, norm=self.norm)
@@ -147,7 +148,8 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         y = jax.lax.stop_gradient(jnp.where(keep, y1_candidate, y0))
         step = jax.lax.stop_gradient(end - start)
         if trail is not None:
-            trail = trail.after(*jax.lax.stop_gradient((start, y, jnp.abs(y - y0).max())))
+            time, distance = jax.lax.stop_gradient((start, jnp.abs(y - y0).max()))
+            trail = trail.after(time, y, distance, in_place=self.unbatched)
         if self.longest is not None:
             step = jnp.minimum(step, self.longest)
         if self.jumps is not None:

@@ -252,6 +252,7 @@ def _run(
             eps_g=_System.eps_g if isinstance(plan.solver, Stabilized6) else None,
             may_chatter=_may_chatter(scenario),
             keeps_trail=keeps_trail,
+            unbatched=plan.one_kernel,
             reach=stable_reach(type(plan.solver)),
         ),
         adjoint=plan.adjoint or Direct(times, plan.one_kernel),

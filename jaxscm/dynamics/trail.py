@@ -29,16 +29,23 @@ class Trail(NamedTuple):
         t, y = jax.lax.stop_gradient((t, y))
         return cls(jnp.zeros((), y.dtype), jnp.full(_SLOTS + 1, t), jnp.tile(y, (_SLOTS + 1, 1, 1)))
 
-    def after(self, t: Scalar, y: Float[Array, "K columns"], distance: Scalar) -> "Trail":
+    def after(
+        self, t: Scalar, y: Float[Array, "K columns"], distance: Scalar, in_place: bool
+    ) -> "Trail":
+        """Writing `in_place` is faster for one run, and slower under `vmap`."""
         length = self.length + distance
         fraction, k = jnp.frexp(length / _SLOTS)
         spacing = length / _SLOTS / fraction
         before, mark = (jnp.floor(x / spacing).astype(k.dtype) for x in (self.length, length))
         # A step that passes no mark writes to a spare slot, which costs less than a branch.
         slot = jnp.where(mark > before, (mark << k % _BITS) % _SLOTS, _SLOTS)
-        times = jax.lax.dynamic_update_index_in_dim(self.times, t, slot, 0)
-        states = jax.lax.dynamic_update_index_in_dim(self.states, y, slot, 0)
-        return Trail(length, times, states)
+
+        def written(slots: Array, value: Array) -> Array:
+            if in_place:
+                return jax.lax.dynamic_update_index_in_dim(slots, value, slot, 0)
+            return jnp.where(slot == np.indices(slots.shape, sparse=True)[0], value, slots)
+
+        return Trail(length, written(self.times, t), written(self.states, y))
 
     def ending(self, t: Scalar, y: Float[Array, "K columns"]) -> tuple[Array, Array]:
         """The times and states in order, up to this last one."""
