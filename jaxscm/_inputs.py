@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxscm._linalg import in_turn
 from jaxscm._precision import by_precision, dtype
 
 # True when a check has passed; an array when its outcome is known only at run time.
@@ -152,7 +153,11 @@ def is_semidefinite(xp: Any, C: Any) -> Any:
     relative = by_precision(float64=1e-6, float32=1e-3)
     variance = abs(C.diagonal(0, -2, -1))[..., None]
     scale = (variance + 1e-3 * variance.max(axis=-2, keepdims=True) + 1e-30) ** -0.5
-    return xp.linalg.eigvalsh(C * scale * scale.mT)[..., 0] >= -relative
+    return least_eigenvalue(xp, C * scale * scale.mT) >= -relative
+
+
+def least_eigenvalue(xp: Any, C: Any) -> Any:
+    return (np.linalg.eigvalsh(C) if xp is np else in_turn(jnp.linalg.eigvalsh, C))[..., 0]
 
 
 def require_covariance(name: str, C: Any) -> Verdict:

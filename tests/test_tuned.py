@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ALPHA, START, gap, random_problem, scenario
+from cases import ALPHA, START, gap, random_covariance, random_problem, scenario
 
 import jaxscm as scm
-from jaxscm import _batching, _elementary
+from jaxscm import _batching, _elementary, _linalg
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic import erf, two_slopes
 from jaxscm.averages.quartic.term import Network
@@ -141,3 +141,27 @@ def test_the_solver_follows_a_fast_decay_and_keeps_rounding_small():
         echoes = z * A[-1] @ np.linalg.inv(np.eye(13) - z * A)
         assert 1 + echoes.sum() == pytest.approx(math.exp(z), abs=0.03)
         assert z < -stable_reach(Stabilized6) or np.linalg.norm(echoes) < 70
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (_linalg.eigvalsh, jnp.linalg.eigvalsh),
+        (lambda A: _linalg.whitening(A)[0], jnp.linalg.cholesky),
+        (lambda A: _linalg.whitening(A)[1], lambda A: jnp.linalg.inv(jnp.linalg.cholesky(A))),
+        (
+            lambda A: _linalg.pinv(A[:, :2] @ A[1:], 1e-9),
+            lambda A: jnp.linalg.pinv(A[:, :2] @ A[1:], rtol=1e-9),
+        ),
+    ],
+)
+def test_factorisations_take_a_batch_in_turn_and_keep_two_derivatives(ours, plain):
+    A, change = random_covariance(0, 3), random_covariance(1, 3)
+
+    def curvature(function):
+        return jax.jit(jax.vmap(jax.hessian(lambda x: jnp.sin(function(A + x * change)).sum())))
+
+    x = jnp.linspace(0, 1, 7)
+    np.testing.assert_allclose(curvature(ours)(x), curvature(plain)(x), rtol=1e-9)
+    calls = [line for line in curvature(ours).lower(x).as_text().splitlines() if "lapack" in line]
+    assert not any("tensor<7x" in line for line in calls)

@@ -20,6 +20,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxscm._batching import bounded_vmap
+from jaxscm._linalg import eigh, whitening
 from jaxscm._precision import epsilon, full_dot
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
@@ -123,7 +124,7 @@ def of_any_teacher(scheme: Scheme, scenario: Scenario) -> Linearization:
         shift = full_dot(d.reshape(K, K), basis.T)
         Q, R = T + shift + shift.T, T + shift
         pull = u[:, None] * averages.summed_i3(averages.pairs(Q, R), covariance(Q, R, T), w)[:, K:]
-        return -jax.scipy.linalg.solve_triangular(basis, pull.T, lower=True).T.ravel()
+        return -full_dot(pull, inverse.T).ravel()
 
     def jacobian(function: Any, count: int, size: int) -> Array:
         def along(direction: Array) -> Array:
@@ -131,7 +132,7 @@ def of_any_teacher(scheme: Scheme, scenario: Scenario) -> Linearization:
 
         return symmetric(bounded_vmap(along, size)(jnp.eye(count)))
 
-    basis = jnp.linalg.cholesky(T)
+    basis, inverse = whitening(T)
     A = jnp.outer(u, u) * averages.pairs(T, T).slopes[:, :K]
     hessian = jacobian(gradient, K * K, pairs_size)
     return _assembled(A, jacobian(kicks, K * (K + 1) // 2, size), hessian)
@@ -141,7 +142,7 @@ def _assembled(A: Float[Array, "K K"], kicks: Array, hessian: Array) -> Lineariz
     def as_matrix(linear: Any) -> Float[Array, "n n"]:
         return jax.vmap(lambda E: _pack(linear(_unpack(E, len(A)))))(jnp.eye(len(kicks)))
 
-    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(A))
+    values, vectors = eigh(jax.lax.stop_gradient(A))
     felt = full_dot(vectors * (values > _singular() * values[-1]), vectors.T)
     damping = as_matrix(lambda E: 2 * symmetric(full_dot(A, E)))
     unfelt = as_matrix(lambda E: E - full_dot(felt, full_dot(E, felt)))

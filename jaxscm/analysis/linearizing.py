@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxscm._differentiation import error_unless_zero
 from jaxscm._errors import AccuracyWarning, warn
-from jaxscm._inputs import Verdict, all_of, concrete, is_traced, require
+from jaxscm._inputs import Verdict, all_of, concrete, is_traced, least_eigenvalue, require
 from jaxscm._modules import check_once
 from jaxscm._precision import by_precision, epsilon
 from jaxscm.activations.base import AbstractActivation
@@ -102,7 +102,7 @@ def _require_a_learned_state(scenario: Scenario) -> Verdict:
             for name in ("noise_std", "weight_decay", "drift")
         ),
         require(
-            lambda xp, T, u: (xp.linalg.eigvalsh(T)[0] > epsilon() ** 0.6 * T.max()) & (u != 0),
+            lambda xp, T, u: (least_eigenvalue(xp, T) > epsilon() ** 0.6 * T.max()) & (u != 0),
             "The teacher's units are not independent, since T is singular or teacher_v holds a 0; "
             "leave out the idle units, or use fixed_point.",
             scenario.T,

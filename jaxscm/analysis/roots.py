@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Int
 
 from jaxscm._differentiation import no_tangent, split_moving, spoiled_unless
+from jaxscm._linalg import in_turn, pinv
 from jaxscm._precision import by_precision, epsilon, full_dot
 from jaxscm.analysis.iteration import Iteration, Steps
 from jaxscm.analysis.system import Matrix, Point, System, Vector
@@ -31,6 +32,12 @@ def locate(iterate: Iteration, system: System, scheme: Scheme, guess: Vector, st
 @eqx.filter_custom_jvp
 def _locate(
     system: System, scheme: Scheme, guess: Vector, steps: Steps, *, iterate: Iteration
+) -> Root:
+    return in_turn(functools.partial(_search, iterate), system, scheme, guess, steps)
+
+
+def _search(
+    iterate: Iteration, system: System, scheme: Scheme, guess: Vector, steps: Steps
 ) -> Root:
     """Where units coincide a root may be multiple, and an iteration gets few of its digits.
 
@@ -88,11 +95,11 @@ def response(system: System, root: Root) -> Matrix:
     """How far the root moves for a change of the rates. If that is open, equal units stay equal."""
     within = jnp.where(_is_regular(system, root.point), system.subspace(), root.merging)
     restricted = full_dot(root.point.jacobian, within)
-    return -full_dot(within, jnp.linalg.pinv(restricted, rtol=_negligible() / system.stiffness))
+    return -full_dot(within, pinv(restricted, _negligible() / system.stiffness))
 
 
 def _is_regular(system: System, point: Point) -> Bool[Array, ""]:
-    strengths = system.strengths(jax.lax.stop_gradient(point), system.subspace())
+    strengths = system.strengths(point, system.subspace())
     return strengths[1] > _negligible() / system.stiffness * strengths[0]
 
 

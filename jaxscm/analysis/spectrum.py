@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Complex, Float
 
 from jaxscm._differentiation import spoiled_unless
+from jaxscm._linalg import in_turn, pinv
 from jaxscm._precision import epsilon, full_dot
 
 
@@ -35,7 +36,7 @@ def spectrum(matrix: Float[Array, "n n"]) -> tuple[Complex[Array, " n"], Float[A
 
 @jax.custom_jvp
 def _decompose(matrix: Float[Array, "n n"]) -> _Decomposition:
-    values, left, right = jax.lax.linalg.eig(matrix, compute_left_eigenvectors=True)
+    values, left, right = in_turn(jax.lax.linalg.eig, matrix)
     order = jnp.lexsort((-values.imag, -values.real))
     return _Decomposition(values[order], left[:, order], right[:, order])
 
@@ -47,7 +48,7 @@ def _decompose_jvp(primals: Any, tangents: Any) -> tuple[_Decomposition, _Decomp
     values, left, right = result = _decompose(*primals)
     equal = jnp.abs(values[:, None] - values) <= epsilon() ** 0.45 * jnp.abs(values).max()
     overlaps = jnp.where(equal, full_dot(left.conj().T, right), 0)
-    inverse = jnp.where(equal, jnp.linalg.pinv(overlaps, rtol=epsilon() ** 0.4), 0)
+    inverse = jnp.where(equal, pinv(overlaps, epsilon() ** 0.4), 0)
     own = jnp.sum(full_dot(full_dot(inverse, left.conj().T), change) * right.T, axis=1)
     mean = full_dot(equal / equal.sum(axis=1, keepdims=True), own)
     # An eigenvalue that lacks eigenvectors moves with a root of the change.

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 
 from jaxscm._differentiation import nan_unless
 from jaxscm._inputs import as_flag, as_floats, concrete, require_non_negative
-from jaxscm._precision import epsilon
+from jaxscm._linalg import eigvalsh, whitening
+from jaxscm._precision import epsilon, full_dot
 from jaxscm._types import Scalar
 from jaxscm.analysis.learned import Linearization
 from jaxscm.analysis.linearizing import linearize
@@ -106,7 +107,7 @@ def _over_rates(function: Any, linear: Linearization, eta: Any) -> Array:
 @jax.jit
 def _eigenvalues(linear: Linearization, eta: Scalar) -> Float[Array, " modes"]:
     blocks = eta * linear.kicks - linear.damping, -linear.hessian
-    return eta * jnp.sort(jnp.concatenate([*map(jnp.linalg.eigvalsh, blocks)]), descending=True)
+    return eta * jnp.sort(jnp.concatenate([*map(eigvalsh, blocks)]), descending=True)
 
 
 @jax.jit
@@ -115,7 +116,7 @@ def _decay_rate(linear: Linearization, eta: Scalar) -> Scalar:
 
 
 def _rate_of_errors(linear: Linearization, eta: Scalar) -> Scalar:
-    return eta * jnp.linalg.eigvalsh(_felt_damping(linear) - eta * linear.kicks)[0]
+    return eta * eigvalsh(_felt_damping(linear) - eta * linear.kicks)[0]
 
 
 def _felt_damping(linear: Linearization) -> Float[Array, "n n"]:
@@ -125,22 +126,21 @@ def _felt_damping(linear: Linearization) -> Float[Array, "n n"]:
 
 def _softest(linear: Linearization) -> Scalar:
     """The least curvature of ε_g, leaving out its flat directions."""
-    values = jnp.linalg.eigvalsh(linear.hessian)
+    values = eigvalsh(linear.hessian)
     return jnp.where(values > epsilon() ** 0.6 * values[-1], values, jnp.inf).min()
 
 
 @jax.jit
 def _threshold(linear: Linearization, margin: Any) -> Scalar:
     """The η at which the slowest mode of E decays at the rate η·`margin`."""
-    root = jnp.linalg.cholesky(_felt_damping(linear) - margin * jnp.eye(len(linear.damping)))
-    half = jax.scipy.linalg.solve_triangular(root, linear.kicks, lower=True)
-    return 1 / jnp.linalg.eigvalsh(jax.scipy.linalg.solve_triangular(root, half.T, lower=True))[-1]
+    _, inverse = whitening(_felt_damping(linear) - margin * jnp.eye(len(linear.damping)))
+    return 1 / eigvalsh(full_dot(inverse, full_dot(linear.kicks, inverse.T)))[-1]
 
 
 @jax.jit
 def _crossover(linear: Linearization) -> Scalar:
     margin = 2 * _softest(linear)
-    exists = margin < (1 - epsilon() ** 0.5) * jnp.linalg.eigvalsh(_felt_damping(linear))[0]
+    exists = margin < (1 - epsilon() ** 0.5) * eigvalsh(_felt_damping(linear))[0]
     return nan_unless(exists, _threshold(linear, jnp.where(exists, margin, 0)))
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxscm._batching import bounded_vmap
 from jaxscm._inputs import Verdict, require
+from jaxscm._linalg import in_turn
 from jaxscm._precision import epsilon, full_dot
 from jaxscm._types import Scalar
 from jaxscm.averages.methods import Scheme
@@ -83,7 +84,7 @@ class System(eqx.Module):
 
     def strengths(self, point: Point, within: Matrix) -> tuple[Scalar, Scalar]:
         """The largest and the least singular value of the Jacobian, on a projector's range."""
-        values = jnp.linalg.svdvals(full_dot(point.jacobian, within))
+        values = in_turn(jnp.linalg.svdvals, full_dot(point.jacobian, within))
         return values[0], values[jnp.round(jnp.trace(within)).astype(int) - 1]
 
     def would_part(self, merged: Point) -> Bool[Array, ""]:

@@ -1,16 +1,13 @@
 """Solving one chunk of points. This is all that a thread or a Dask worker runs."""
 
 import collections
-import contextlib
 import dataclasses
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxscm.averages.quartic.choice import Sobol
 from jaxscm.averages.refinement import Request, Shortfall, raised
 from jaxscm.dynamics.curve import Status
 from jaxscm.dynamics.options import Plan
@@ -21,9 +18,6 @@ from jaxscm.sweeps.devices import idle_device
 from jaxscm.sweeps.grid import Points, Problems
 from jaxscm.sweeps.kernel import Kernel, Shared, Solved, solve_batch
 from jaxscm.sweeps.outputs import Outputs
-
-# Sobol calls LAPACK, and two such calls that wait for XLA's threads at once can deadlock.
-_lapack = threading.Lock()
 
 
 class Recipe(NamedTuple):
@@ -94,12 +88,10 @@ def _batches(
     first = recipe.first.resolution, recipe.first.method
     if not task.in_turn and (tried.resolution, tried.method) != first:
         room = max(room // 8, 1)  # Few points need a second try, and each takes more memory.
-    alone = _lapack if isinstance(tried.method, Sobol) else contextlib.nullcontext()
     while rows:
         batch = np.array(rows[:room])
         try:
-            with alone:
-                solved = solve_batch(kernel, scheme, shared, problems.at(batch), room, device)
+            solved = solve_batch(kernel, scheme, shared, problems.at(batch), room, device)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error) or room == 1:
                 raise

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from scipy.special import ndtri
 
 from jaxscm._batching import bounded_vmap
+from jaxscm._linalg import eigvalsh, whitening
 from jaxscm._precision import by_precision, full_dot
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.quartic.term import Network, alike_for_equal_units
@@ -70,9 +71,9 @@ def _normal_points(fields: int, points: int) -> Float[np.ndarray, "blocks fields
 def _root(C: Float[Array, "L L"]) -> Float[Array, "L L"]:
     """A Cholesky factor that exists for equal units, and for a trial step that no vectors have."""
     fixed = jax.lax.stop_gradient(C)
-    shift = 2 * jnp.maximum(-jnp.linalg.eigvalsh(fixed)[0], 0)
+    shift = 2 * jnp.maximum(-eigvalsh(fixed)[0], 0)
     jitter = by_precision(float64=1e-7, float32=1e-4) * fixed.max() + 1e-30
-    return jnp.linalg.cholesky(C + (shift + jitter) * jnp.eye(len(C)))
+    return whitening(C + (shift + jitter) * jnp.eye(len(C)))[0]
 
 
 def _rounded(
