@@ -254,12 +254,15 @@ WEIGHTS = {
 }
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-@functools.partial(jax.value_and_grad, argnums=0)
-def from_overlaps(C, eta, g, method=None):
+def outcome(C, eta, g, method=None, rtol=None):
     problem = scm.Scenario(g, g, C[2:, 2:], eta, small_eta=g == "softplus", noise_std=0.1)
-    curve = scm.solve(problem, scm.State(C[:2, :2], C[:2, 2:]), [0.5, 4], method=method)
+    curve = scm.solve(problem, scm.State(C[:2, :2], C[:2, 2:]), [0.5, 4], method=method, rtol=rtol)
     return curve.eps_g.sum() + curve.R[1, 0, 1] - curve.Q[1, 0, 1] / 2
+
+
+from_overlaps = jax.jit(jax.value_and_grad(outcome), static_argnums=(2, 3))
+# A difference quotient divides the integrator's error by its step.
+precise_outcome = jax.jit(functools.partial(outcome, rtol=1e-13), static_argnums=2)
 
 
 def gram(student, change=0):
@@ -280,7 +283,7 @@ def test_awkward_states(g, state):
     gradient = from_overlaps(gram(student), 0.5, g)[1]
     for path in (lambda h: gram(student, h * turn), lambda h: gram(student) + h * grow):
         tangent = (path(1.0) - path(-1.0)) / 2
-        expected = finite_difference(lambda h, path=path: from_overlaps(path(h), 0.5, g)[0], 3e-5)
+        expected = finite_difference(lambda h, path=path: precise_outcome(path(h), 0.5, g), 3e-5)
         assert np.sum(gradient * tangent) == pytest.approx(expected, rel=1e-5, abs=1e-5)
 
 
