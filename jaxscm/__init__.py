@@ -14,6 +14,7 @@ from jaxscm import (
     trainable,
 )
 from jaxscm._errors import AccuracyWarning, OptimizationWarning, SeedWarning, SolveError
+from jaxscm._status import Status
 from jaxscm._version import __version__
 from jaxscm.activations import Activation
 from jaxscm.analysis.points import FixedPoint, fixed_point
@@ -22,11 +23,9 @@ from jaxscm.averages.functions import hermite_coefficients, i2, i3, i4
 from jaxscm.design.functional import FunctionalDerivative, functional_derivative
 from jaxscm.design.optimize import Optimization, optimize
 from jaxscm.design.sensitivity import Sensitivity, sensitivity
-from jaxscm.dynamics.curve import Curve, Status
 from jaxscm.dynamics.pointwise import generalization_error, rates
 from jaxscm.dynamics.runs import Simulation
 from jaxscm.dynamics.scenario import Scenario
-from jaxscm.dynamics.solve import solve
 from jaxscm.dynamics.starts import (
     graded_teacher,
     isotropic_teacher,
@@ -37,6 +36,8 @@ from jaxscm.dynamics.starts import (
 from jaxscm.dynamics.state import State
 from jaxscm.schedules import Schedule
 from jaxscm.simulation.simulate import simulate
+from jaxscm.solver.curve import Curve
+from jaxscm.solver.solve import solve
 from jaxscm.storage.dataset import to_dataset
 from jaxscm.storage.files import load, save
 from jaxscm.sweeps.sweep import sweep

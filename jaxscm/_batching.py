@@ -8,6 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# True while tracing a program that a CPU will run as one kernel. There a loop costs nothing to
+# launch, so some functions take another form. The value is part of jit's cache key.
+in_one_kernel = jax.make_user_context(False)
+
 
 def bounded_vmap(function: Callable[..., Any], elements_per_item: int) -> Callable[..., Any]:
     """Map over the leading axis of all arguments, given the size of one item's temporaries."""

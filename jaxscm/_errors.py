@@ -7,7 +7,7 @@ from typing import Any
 
 
 class SolveError(RuntimeError):
-    """A run diverged or ran out of steps, or no fixed point was found.
+    """A run diverged, ran out of steps or failed numerically, or no fixed point was found.
 
     For a run, `curve` holds the `Curve` or `Simulation` so far.
     """

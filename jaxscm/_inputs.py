@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxscm._linalg import in_turn
@@ -20,12 +21,20 @@ Verdict = bool | Bool[Array, ""]
 
 _KINDS = {0: "a single number", 1: "a list of numbers", 2: "a matrix (a list of equally long rows)"}
 
+with jax.ensure_compile_time_eval():
+    _UNTRACED = get_opaque_trace_state()
+
 
 def concrete(value: Any) -> np.ndarray | None:
     """The value as a NumPy array, or None under `jit` and `vmap`. Plain `grad` hides nothing."""
     if isinstance(value, jax.core.Tracer):
         value = value.to_concrete_value()
     return None if value is None else np.asarray(value)
+
+
+def is_top_level() -> bool:
+    """False inside `jit`, `vmap` and `grad`, even if nothing that we are given is traced."""
+    return get_opaque_trace_state() == _UNTRACED
 
 
 def is_traced(tree: Any) -> bool:

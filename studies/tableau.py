@@ -1,4 +1,4 @@
-"""Design the Runge–Kutta pair in jaxscm/dynamics/tableau.py, and print that file's numbers.
+"""Design the Runge–Kutta pair in jaxscm/solver/tableau.py, and print that file's numbers.
 
 python studies/tableau.py
 

@@ -17,9 +17,9 @@ from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic import erf, two_slopes
 from jaxscm.averages.quartic.term import Network
 from jaxscm.dynamics import equations, tableau
-from jaxscm.dynamics.controller import stable_reach
-from jaxscm.dynamics.stabilized import Stabilized6
 from jaxscm.dynamics.state import covariance
+from jaxscm.solver.controller import stable_reach
+from jaxscm.solver.stabilized import Stabilized6
 
 SMALL = 10.0 ** -np.arange(1, 100)
 A = np.array([np.pad(row, (0, 13 - len(row))) for row in [[], *tableau.STAGES]])

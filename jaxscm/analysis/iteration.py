@@ -9,11 +9,11 @@ import optimistix
 from jaxtyping import Array, Bool, Int
 
 from jaxscm._precision import epsilon, full_dot
+from jaxscm._status import RUNAWAY
 from jaxscm._types import Scalar
 from jaxscm.analysis.full_system import FullSystem
 from jaxscm.analysis.system import Matrix, Point, System, Vector
 from jaxscm.averages.methods import Scheme
-from jaxscm.dynamics.curve import RUNAWAY
 
 Steps = Int[Array, ""]
 # From a guess to a point within the range of a projector, in at most so many steps.

@@ -13,6 +13,7 @@ from jaxscm._differentiation import nan_unless
 from jaxscm._errors import AccuracyWarning, warn
 from jaxscm._inputs import Verdict, all_of, as_count, as_flag, concrete, require
 from jaxscm._precision import epsilon
+from jaxscm._status import Status
 from jaxscm._types import Scalar
 from jaxscm.analysis.full_system import FullSystem
 from jaxscm.analysis.iteration import descend
@@ -21,7 +22,6 @@ from jaxscm.analysis.spectrum import spectrum
 from jaxscm.analysis.system import require_steady_motion
 from jaxscm.averages.accuracy import largest_variance
 from jaxscm.averages.quartic.choice import Method
-from jaxscm.dynamics.curve import Status
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, unchecked_state
 from jaxscm.dynamics.validation import as_request, check_problem

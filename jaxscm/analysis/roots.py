@@ -12,10 +12,10 @@ from jaxtyping import Array, Bool, Int
 from jaxscm._differentiation import no_tangent, split_moving, spoiled_unless
 from jaxscm._linalg import in_turn, pinv
 from jaxscm._precision import by_precision, epsilon, full_dot
+from jaxscm._status import RUNAWAY, Status
 from jaxscm.analysis.iteration import Iteration, Steps
 from jaxscm.analysis.system import Matrix, Point, System, Vector
 from jaxscm.averages.methods import Scheme
-from jaxscm.dynamics.curve import RUNAWAY, Status
 
 
 class Root(NamedTuple):

@@ -8,16 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from jaxscm._inputs import as_count, as_key, as_progress, is_traced
+from jaxscm._inputs import as_count, as_key, as_progress, is_top_level, is_traced
 from jaxscm._precision import by_precision
+from jaxscm._status import Status
 from jaxscm.analysis.iteration import descend
 from jaxscm.analysis.points import STEPS, FixedPoint, as_system, fixed_point
 from jaxscm.analysis.roots import locate
 from jaxscm.averages.accuracy import largest_variance
 from jaxscm.averages.quartic.choice import Method
-from jaxscm.averages.refinement import first_try
-from jaxscm.dynamics.curve import Status
-from jaxscm.dynamics.direct import is_top_level
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import MAX_UNITS, State, covariance
 from jaxscm.dynamics.validation import as_request, check_scenario_type
@@ -57,7 +55,7 @@ def find_fixed_points(
     states = _as_guesses(scenario, K, guesses, key)
     systems = [as_system(scenario, state, None)[0] for state in states]
     request = as_request(scenario, states[0], order, method, resolution, not scenario.small_eta)
-    scheme = first_try(request, largest_variance(2 * scenario.T), traced=False).scheme()
+    scheme = request.first_scheme(largest_variance(2 * scenario.T))
 
     roots: list[State] = []
     bar = tqdm(states, unit=" guesses", leave=False, disable=not as_progress(progress))

@@ -1,24 +1,26 @@
 """Finding a root with averages that are fine enough, and telling the user if that failed."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from jaxscm._differentiation import error_unless_zero, nan_unless
+from jaxscm._differentiation import nan_unless
 from jaxscm._errors import AccuracyWarning, SolveError, warn
 from jaxscm._inputs import Verdict, concrete
 from jaxscm._precision import by_precision, full_dot
+from jaxscm._status import Status, raise_at_run_time
 from jaxscm._types import Scalar
 from jaxscm.analysis.iteration import Iteration
 from jaxscm.analysis.roots import Root, locate, response
 from jaxscm.analysis.system import Matrix, Point, System, Vector
-from jaxscm.averages import accuracy
+from jaxscm.averages.errors import Errors, estimate_errors, pairs_may_err
 from jaxscm.averages.methods import Scheme
-from jaxscm.averages.refinement import Request, Shortfall, refine
-from jaxscm.dynamics.curve import Status
+from jaxscm.averages.refinement import Request, refine
 
 Result = TypeVar("Result")
 
@@ -47,38 +49,29 @@ def settle(
     steps: int,
     valid: Verdict,
 ) -> Settled:
-    pair_promise = min(request.promise, accuracy.promised_accuracy(*request.activations))
-    aim = pair_promise * by_precision(float64=1e-2, float32=1)  # Refining pairs is cheap.
+    # Refining pairs is cheap, so aim well below the promise.
+    request = replace(request, pair_share=by_precision(float64=1e-2, float32=1))
 
-    def attempt(scheme: Scheme) -> tuple[tuple[Settled, Array], Shortfall | None]:
+    def attempt(scheme: Scheme) -> tuple[tuple[Settled, Errors, Scalar], Errors | None]:
         root = locate(iterate, system, scheme, guess, jnp.asarray(steps))
-        errors = _errors(*jax.lax.stop_gradient((system, scheme, root)))
-        settled = _judged(system, scheme, root, errors, request.promise, jnp.asarray(valid))
-        status, seen, z = map(concrete, (settled.status, errors, settled.z))
-        if status is None or seen is None or z is None or status > Status.INACCURATE:
-            return (settled, errors), None
-        _, pairs, eta_term, blur = map(float, seen)
-        if blur > request.promise:
-            return (settled, errors), None
-        excess = None if eta_term <= request.promise else eta_term / request.promise
-        largest = max(float(z.max()), variance or 0)
-        return (settled, errors), Shortfall(None if pairs <= aim else pairs, excess, largest)
+        errors, blur = _errors(*jax.lax.stop_gradient((system, scheme, root)), variance or 0.0)
+        settled = _judged(system, scheme, root, errors, blur, jnp.asarray(valid))
+        status = concrete(settled.status)
+        refinable = status is not None and status <= Status.INACCURATE and blur <= request.promise
+        return (settled, errors, blur), errors if refinable else None
 
     traced = any(concrete(leaf) is None for leaf in jax.tree.leaves((system, guess)))
-    (settled, errors), used = refine(attempt, request, variance, traced)
+    (settled, errors, blur), used = refine(attempt, request, request.first_scheme(variance, traced))
     if concrete(settled.status) == Status.INACCURATE:
-        z: Any = concrete(settled.z)
-        _, pairs, eta_term, blur = map(float, errors)
-        at_fault = used.method if eta_term > pairs else None
-        cause = accuracy.likely_cause(request.activations, max(z.max(), variance or 0), at_fault)
-        cause = _TOO_FLAT if blur > request.promise else cause
-        warn(f"This fixed point may be off by {errors[1:].max():.1e}. {cause}", AccuracyWarning)
+        cause = _TOO_FLAT if blur > request.promise else request.likely_cause(used, errors)
+        worst = max(float(errors.worst), float(blur))
+        warn(f"This fixed point may be off by {worst:.1e}. {cause}", AccuracyWarning)
     return settled
 
 
 @jax.jit
-def _errors(system: System, scheme: Scheme, root: Root) -> Float[Array, " 4"]:
-    """The error of the result, and its parts from the pairs, the η² term and rounding."""
+def _errors(system: System, scheme: Scheme, root: Root, variance: float) -> tuple[Errors, Scalar]:
+    """The errors that come from the averages, and the one that comes from rounding."""
     z, shifts = root.point.z, response(system, root)
     pairs_only = scheme.without_eta_term()
     eps_g = system.eps_g(pairs_only, z)
@@ -91,34 +84,33 @@ def _errors(system: System, scheme: Scheme, root: Root) -> Float[Array, " 4"]:
             system.eps_g(finer.without_eta_term(), z + shift) - eps_g,
             system.reported(other, eps_g) - system.reported(point, eps_g),
         )
-        return accuracy.SAFETY * jnp.max(jnp.array([jnp.abs(x).max() for x in gaps]))
+        return jnp.max(jnp.array([jnp.abs(x).max() for x in gaps]))
 
-    pairs = cut = eta_term = jnp.zeros(())
-    activations = system.scenario.student, system.scenario.teacher
-    if scheme.order is not None or not accuracy.is_exact(activations):
+    def in_pairs(finer: Scheme) -> Scalar:
         point = root.point if scheme.eta_term is None else system.at(pairs_only, z)
-        pairs = gap(point, pairs_only.finer())
-        if scheme.order is not None:
-            cut = gap(point, pairs_only.untruncated().finer())
-    if (finer := scheme.with_finer_eta_term()) is not None:
-        eta_term = gap(root.point, finer)
-    parts = jnp.stack([pairs, eta_term, system.blur(root.point, root.merging)])
-    return jnp.append(parts.max(initial=cut), parts)
+        return gap(point, finer.without_eta_term())
+
+    inexact = pairs_may_err(scheme, (system.scenario.student, system.scenario.teacher))
+    in_eta_term, largest = functools.partial(gap, root.point), z.max(initial=variance)
+    errors = estimate_errors(scheme, in_pairs if inexact else None, in_eta_term, largest)
+    return errors, system.blur(root.point, root.merging)
 
 
 @jax.jit
 def _judged(
-    system: System, scheme: Scheme, root: Root, errors: Array, promise: float, valid: Array
+    system: System, scheme: Scheme, root: Root, errors: Errors, blur: Scalar, valid: Array
 ) -> Settled:
+    accurate = jnp.maximum(errors.worst, blur) <= scheme.promise
     status = jnp.select(
-        [~valid, root.status != Status.SUCCESS, ~(errors[1:].max() <= promise)],
+        [~valid, root.status != Status.SUCCESS, ~accurate],
         [Status.BAD_INPUT, root.status, Status.INACCURATE],
         Status.SUCCESS,
     )
+    error = jnp.maximum(errors.truncation, blur)
     z, _, jacobian = root.point
     eps_g = system.eps_g(scheme.without_eta_term(), z)
     z, jacobian, eps_g, error = (
-        nan_unless(status <= Status.INACCURATE, x) for x in (z, jacobian, eps_g, errors[0])
+        nan_unless(status <= Status.INACCURATE, x) for x in (z, jacobian, eps_g, error)
     )
     return Settled(z, jacobian, eps_g, status, error)
 
@@ -126,13 +118,7 @@ def _judged(
 def unless_failed(result: Result, status: Array, failures: Mapping[Status, str]) -> Result:
     """Raises the message for `status`: at once if it is known, and otherwise at run time."""
     if (known := concrete(status)) is None:
-        messages = {
-            Status.INACCURATE: "The fixed point lost accuracy: declare any kinks, or raise "
-            "`resolution` or the order of `method`.",
-            Status.BAD_INPUT: "Bad input; the same call outside jit and vmap names the cause.",
-            **failures,
-        }
-        return error_unless_zero(status, [messages.get(code, "") for code in Status], result)
+        return raise_at_run_time(status, result, failures)
     if Status(int(known)) in failures:
         raise SolveError(failures[Status(int(known))])
     return result

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from jaxscm._inputs import all_of, as_flag, concrete, require, show
 from jaxscm._modules import check_once
+from jaxscm._status import Status
 from jaxscm._types import Scalar
 from jaxscm.analysis.isotropy import as_isotropic, as_width
 from jaxscm.analysis.iteration import relax
@@ -18,7 +19,6 @@ from jaxscm.analysis.settling import Settled, settle, unless_failed
 from jaxscm.analysis.system import require_steady_motion
 from jaxscm.averages.accuracy import largest_variance
 from jaxscm.averages.quartic.choice import Method
-from jaxscm.dynamics.curve import Status
 from jaxscm.dynamics.scenario import Scenario, check_scenario
 from jaxscm.dynamics.state import MAX_UNITS, State
 from jaxscm.dynamics.validation import as_request, check_scenario_type

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxscm._inputs import as_count, concrete, is_traced
-from jaxscm._precision import by_precision, dtype
+from jaxscm._precision import by_precision
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import sample, undeclared_kink
 from jaxscm.averages.grids import even_rule
@@ -64,9 +64,10 @@ def first_resolution(
     activations: Sequence[AbstractActivation],
     variance: float | None,
     order: int | None,
+    aim: float,
     differentiated: bool = False,
 ) -> int:
-    """A guess that usually needs no second try. `variance` is the largest, or None if traced."""
+    """A guess that usually meets `aim` at once. `variance` is the largest, or None if traced."""
     leaves, structure = jax.tree.flatten(tuple(activations))
     values = [value for value in map(concrete, leaves) if value is not None]
     least = LADDER[0] if order is None else rung_from(max(order, _BLIND))
@@ -79,7 +80,8 @@ def first_resolution(
     # Rounding the variance up makes repeated calls a cache hit.
     variance = 2 ** (math.ceil(4 * math.log2(max(variance, 0.25))) / 4)
     key = tuple((x.tobytes(), x.dtype, x.shape) for x in values)
-    return max(least, _needed(structure, key, variance, dtype()))
+    negligible = by_precision(float64=min(max(aim / 1000, 1e-9), 1e-7), float32=1e-5)
+    return max(least, _needed(structure, key, variance, negligible))
 
 
 def grid_for_detail(activations: Sequence[AbstractActivation], variance: float | None) -> int:
@@ -95,14 +97,16 @@ def rung_from(resolution: int) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _needed(structure: Any, leaves: tuple[Any, ...], variance: float, _dtype: Any) -> int:
+def _needed(structure: Any, leaves: tuple[Any, ...], variance: float, negligible: float) -> int:
     activations = structure.unflatten(np.frombuffer(x, t).reshape(shape) for x, t, shape in leaves)
     methods = _methods(activations)
-    terms = _terms_needed(activations, variance) if Series in methods else LADDER[0]
+    terms = _terms_needed(activations, variance, negligible) if Series in methods else LADDER[0]
     return max(terms, _BLIND) if SplitQuadrature in methods else terms
 
 
-def _terms_needed(activations: Sequence[AbstractActivation], variance: float) -> int:
+def _terms_needed(
+    activations: Sequence[AbstractActivation], variance: float, negligible: float
+) -> int:
     """The first rung at which the tail Σ n |a_n b_n| of every series in use is negligible."""
     top = LADDER[-2]  # The last rung is costly, so only a failed try leads there.
     x = math.sqrt(variance) * even_rule(top)[0]
@@ -119,7 +123,6 @@ def _terms_needed(activations: Sequence[AbstractActivation], variance: float) ->
     ):
         if isinstance(Scheme(top).method(f, g), Series):
             terms = np.maximum(terms, np.arange(top + 1) * a * b)
-    negligible = by_precision(float64=1e-9, float32=1e-5)
     return next(rung for rung in LADDER if rung == top or terms[rung:].sum() < negligible)
 
 

@@ -21,6 +21,9 @@ class Scheme:
     `resolution` is the length of a series that is chosen automatically, and sets the density of
     every grid. `order` forces the paper's series. It is traced, and masks a series of `room` terms,
     so that a study of many orders compiles once. `eta_term` computes I4, if it is needed.
+
+    `promise` is the absolute error that a result may have without a warning. `caution` divides the
+    tolerance to which a slow term is followed in time. Both are traced.
     """
 
     resolution: int = field(metadata={"static": True})
@@ -28,12 +31,15 @@ class Scheme:
     room: int = field(default=0, metadata={"static": True})
     by_parts: bool = field(default=True, metadata={"static": True})
     eta_term: AnyTerm | None = field(default=None, metadata={"static": True})
-    looped: bool = field(default=False, metadata={"static": True})  # See `Series`.
+    promise: Any = 0.0
+    caution: Any = 1.0
 
     @classmethod
-    def of(cls, resolution: int, order: int | None, eta_term: AnyTerm | None = None) -> "Scheme":
+    def of(
+        cls, resolution: int, order: int | None, eta_term: AnyTerm | None, promise: float
+    ) -> "Scheme":
         room = 0 if order is None else max(32, 1 << (order - 1).bit_length())
-        return cls(resolution, order, room, eta_term=eta_term)
+        return cls(resolution, order, room, eta_term=eta_term, promise=promise)
 
     def finer(self) -> "Scheme":
         """A scheme to check this one against. It integrates a custom g, so a wrong g′ shows."""
@@ -60,9 +66,9 @@ class Scheme:
 
     def method(self, f: AbstractActivation, g: AbstractActivation) -> PairMethod:
         if self.order is not None:
-            return Series(self.room, self.resolution, self.by_parts, self.looped, self.order)
+            return Series(self.room, self.resolution, self.by_parts, self.order)
         if (exact := closed_form(f, g)) is not None:
             return exact
         if len(f.kinks) and len(g.kinks):
             return SplitQuadrature(self.resolution)
-        return Series(self.resolution, self.resolution, self.by_parts, self.looped)
+        return Series(self.resolution, self.resolution, self.by_parts)

@@ -10,11 +10,12 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxscm._batching import bounded_vmap
 from jaxscm._elementary import diagonal
 from jaxscm._modules import assemble
-from jaxscm._precision import FULL
+from jaxscm._precision import FULL, epsilon
+from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.pair import Moments, PairMethod, i3_of_pair
-from jaxscm.averages.quartic.term import Network, Term
+from jaxscm.averages.quartic.term import Estimate, Network, Term, alike_for_equal_units
 
 # Up to this many units, one fused loop over all triples is faster than a matrix product.
 _NARROW = 12
@@ -84,19 +85,44 @@ class NetworkAverages(eqx.Module):
         return curvature * C[: len(curvature)] + jnp.dot(pairs.slopes * weights, C, precision=FULL)
 
     def summed_i4(
-        self, pairs: Moments, C: Float[Array, "L L"], weights: Float[Array, " L"], noise: ArrayLike
+        self,
+        pairs: Moments,
+        C: Float[Array, "L L"],
+        weights: Float[Array, " L"],
+        noise: ArrayLike,
+        excess: Float[Array, "K K"] | None = None,
     ) -> Float[Array, "K K"]:
-        """⟨g′(z_i) g′(z_k) (Δ² + noise)⟩ = Σ_ab w_a w_b I4[i, k, a, b] + noise ⟨g′ g′⟩."""
-        K = len(pairs.values)
-        if (converged := self.converged) is not None:
-            return converged.summed_i4(converged.pairs(C[:K, :K], C[:K, K:]), C, weights, noise)
-        slopes = (pairs.slopes[:, :K] + pairs.slopes[:, :K].T) / 2
-        square = jnp.sum(jnp.outer(weights, weights) * self.i2(pairs))
+        """⟨g′(z_i) g′(z_k) (Δ² + noise)⟩ = Σ_ab w_a w_b I4[i, k, a, b] + noise ⟨g′ g′⟩.
+
+        Given the `excess` of a state nearby, this needs the pairs alone.
+        """
+        source, network = self._network(C, weights, pairs)
+        if excess is not None:
+            return network.slopes * (network.square + noise) + excess * _above_rounding(network)
         term: Term | None = self.scheme.eta_term
         if term is None:
-            return slopes * (square + noise)
-        network = Network(self.student, self.teacher, C, weights, slopes, square)
-        return term.summed(network, self.teacher_pairs) + noise * slopes
+            return network.slopes * (network.square + noise)
+        return term.summed(network, source.teacher_pairs).value + noise * network.slopes
+
+    def excess(self, C: Float[Array, "L L"], weights: Float[Array, " L"]) -> Estimate:
+        """⟨g′ g′ Δ²⟩/⟨Δ²⟩ − ⟨g′ g′⟩: the costly part, which stays bounded and slow as Δ → 0."""
+        K, term = len(C) - len(self.teacher_i2), self.scheme.eta_term
+        assert term is not None
+        source, network = self._network(C, weights, self.pairs(C[:K, :K], C[:K, K:]))
+        value, errors = term.summed(network, source.teacher_pairs)
+        value, scale = value - network.slopes * network.square, _above_rounding(network)
+        return Estimate(alike_for_equal_units(value / scale, C[:K, :K]), errors / scale)
+
+    def _network(
+        self, C: Float[Array, "L L"], weights: Float[Array, " L"], pairs: Moments
+    ) -> tuple["NetworkAverages", Network]:
+        """The averages that serve the η² term, and what they give it."""
+        K = len(pairs.values)
+        if self.converged is not None:
+            return self.converged._network(C, weights, self.converged.pairs(C[:K, :K], C[:K, K:]))
+        slopes = (pairs.slopes[:, :K] + pairs.slopes[:, :K].T) / 2
+        square = jnp.sum(jnp.outer(weights, weights) * self.i2(pairs))
+        return self, Network(self.student, self.teacher, C, weights, slopes, square)
 
     def rough(self) -> "NetworkAverages":
         """A cheap copy, with no I4."""
@@ -105,6 +131,11 @@ class NetworkAverages(eqx.Module):
 
     def sizes(self, K: int) -> tuple[int, int]:
         return self.scheme.sizes(self.student, self.teacher, K, len(self.teacher_i2))
+
+
+def _above_rounding(network: Network) -> Scalar:
+    """⟨Δ²⟩, but never zero: at the learned state, the excess would be 0/0."""
+    return jnp.sqrt(network.square**2 + (50 * epsilon()) ** 2)
 
 
 def _all_pairs(

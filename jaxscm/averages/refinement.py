@@ -1,124 +1,158 @@
-"""Raising the resolution, and the order of the η² term, until a result is accurate."""
+"""Choosing a scheme for what the user asked, and a finer one until the result is accurate."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+import collections
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+import jax
+
+from jaxscm._inputs import concrete
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import undeclared_kink
 from jaxscm.averages import accuracy
+from jaxscm.averages.errors import Errors
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic import orders
-from jaxscm.averages.quartic.choice import ClosedForm, Method, PairSeries, term_for
+from jaxscm.averages.quartic.by_planes import SeriesTerm
+from jaxscm.averages.quartic.choice import AnyTerm, ClosedForm, Method, PairSeries, term_for
 
 Result = TypeVar("Result")
 
-
-class Shortfall(NamedTuple):
-    """What an attempt lacked."""
-
-    pairs: float | None  # The error of I2 and I3, if it is too large.
-    eta_term: float | None  # By what factor the error of the η² term is too large, if it is.
-    variance: float | None  # The largest that it met.
-
-    @classmethod
-    def of(
-        cls, error: float, pairs: float, eta_term: float, promise: float, variance: float
-    ) -> "Shortfall":
-        """`pairs` and `eta_term` are what a curve may have lost through each."""
-        excess = None if eta_term <= promise else eta_term / promise
-        return cls(None if pairs <= promise else error, excess, variance)
+# For a smooth student, ε_g may be off by this many times the promise, relative to its value.
+_TAIL = 100
+_MOST_CAUTION = 1e3
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Request:
-    """The options that set the accuracy. What is None may be raised; the rest stays as given."""
+    """What the user asked for. What is None is ours to choose; the rest stays as given."""
 
     activations: tuple[AbstractActivation, ...]  # The student first, and the teacher last.
     order: int | None = None
     resolution: int | None = None
     method: Method | None = None  # None leaves the η² term out.
-    quadruples: int = 1  # How many I4 there are in one evaluation.
-    grid: int = 0  # The least resolution at which the η² term's series samples a pair.
+    shape: tuple[int, int] = (1, 1)  # K and M.
     differentiated: bool = False  # Whether the activations' parameters will be.
+    pair_share: float | None = None  # Aim at this part of the pairs' own promise, if that is less.
 
     @property
     def promise(self) -> float:
         """The absolute error that a result may have without a warning."""
         if self.method is None or isinstance(self.method, ClosedForm):
-            return accuracy.promised_accuracy(self.activations[0], self.activations[-1])
+            return self._pair_promise
         assert self.method.tolerance is not None
         return self.method.tolerance
 
-    def scheme(self) -> Scheme:
-        assert self.resolution is not None
-        term = None if self.method is None else term_for(self.method, self.activations, self.grid)
-        return Scheme.of(self.resolution, self.order, term)
+    @property
+    def _pair_promise(self) -> float:
+        return accuracy.promised_accuracy(self.activations[0], self.activations[-1])
+
+    @property
+    def _pair_aim(self) -> float:
+        if self.pair_share is None:
+            return self.promise
+        return self.pair_share * min(self.promise, self._pair_promise)
+
+    @property
+    def _chooses_order(self) -> bool:
+        return isinstance(self.method, PairSeries) and self.method.order is None
+
+    def method_in(self, scheme: Scheme) -> Method | None:
+        """The method with its order filled in."""
+        if isinstance(self.method, PairSeries) and isinstance(scheme.eta_term, SeriesTerm):
+            return replace(self.method, order=scheme.eta_term.order)
+        return self.method
+
+    def first_scheme(self, variance: float | None, traced: bool = False) -> Scheme:
+        """A guess from the largest variance, which is None if it is not known."""
+        grid = accuracy.grid_for_detail(self.activations, variance)
+        if traced and variance is not None:
+            variance *= 2  # There is no second try, and a student may outgrow its teacher.
+        method = self.method
+        if self._chooses_order:
+            order = orders.first_order(self.activations, variance, self.promise, self.shape)
+            method = PairSeries(order)
+        term = None if method is None else term_for(method, self.activations, grid)
+        resolution = self.resolution or self._resolution_for(variance)
+        return Scheme.of(resolution, self.order, term, self.promise)
+
+    def next_scheme(self, tried: Scheme, errors: Errors) -> Scheme:
+        """One that should remove these errors, or `tried` itself if none is needed or can."""
+        caution = tried.caution
+        if self.promise < errors.extrapolation < math.inf:
+            caution = min(caution * 5 * errors.extrapolation / self.promise, _MOST_CAUTION)
+        resolution, term = self._next_resolution(tried, errors), self._next_term(tried, errors)
+        # Rounding to a power of ten lets the points of a sweep share their next try.
+        caution = 10.0 ** math.ceil(math.log10(caution) - 1e-9)
+        return replace(tried, resolution=resolution, eta_term=term, caution=caution)
+
+    def likely_cause(self, tried: Scheme, errors: Errors) -> str:
+        """Why the result is not accurate, and the remedy."""
+        _, pairs, eta_term, variance, extrapolation, _ = (concrete(x) for x in errors)
+        if extrapolation > max(pairs, eta_term) and not self._has_undeclared_kink():
+            return "The run amplifies the integrator's errors: lower rtol."
+        at_fault = self.method_in(tried) if eta_term > pairs else None
+        return accuracy.likely_cause(self.activations, float(variance), at_fault)
+
+    def _resolution_for(self, variance: float | None) -> int:
+        return accuracy.first_resolution(
+            self.activations, variance, self.order, self._pair_aim, self.differentiated
+        )
+
+    def _next_resolution(self, tried: Scheme, errors: Errors) -> int:
+        last, ladder = tried.resolution, accuracy.LADDER
+        if self.resolution or errors.pairs <= self._pair_aim or last >= ladder[-1]:
+            return last
+        # The last rung gains a few digits at best, and so do all rungs together at a kink.
+        if not errors.truncation < 1e-4 and (last >= ladder[-2] or self._has_undeclared_kink()):
+            return last
+        guess = self._resolution_for(errors.variance if errors.variance < math.inf else None)
+        return accuracy.rung_from(max(guess, min(2 * last, ladder[-2]), last + 1))
+
+    def _next_term(self, tried: Scheme, errors: Errors) -> AnyTerm | None:
+        tail = 0 if len(self.activations[0].kinks) else errors.tail / _TAIL
+        term, excess = tried.eta_term, max(errors.eta_term, tail) / self.promise
+        if not self._chooses_order or excess <= 1 or self._has_undeclared_kink():
+            return term
+        assert isinstance(term, SeriesTerm)
+        order = orders.next_order(self.activations, errors.variance, term.order, excess, self.shape)
+        return replace(term, order=order)
+
+    def _has_undeclared_kink(self) -> bool:
+        return any(undeclared_kink(g) is not None for g in self.activations)
+
+
+def refine_each(
+    attempt: Callable[[Scheme, list[int]], Iterable[tuple[int, Errors]]],
+    request: Request,
+    first: Scheme,
+    items: Sequence[int],
+) -> None:
+    """Attempts each item with finer schemes, until it is accurate or cannot become so.
+
+    `attempt` keeps its own results, and yields the errors of the items that may need another try.
+    """
+    waiting = collections.defaultdict(list, {first: list(items)})
+    while waiting:
+        scheme = next(iter(waiting))
+        for item, errors in attempt(scheme, waiting.pop(scheme)):
+            if (finer := request.next_scheme(scheme, Errors(*map(float, errors)))) != scheme:
+                waiting[finer].append(item)
 
 
 def refine(
-    attempt: Callable[[Scheme], tuple[Result, Shortfall | None]],
-    asked: Request,
-    variance: float | None,
-    traced: bool = False,
-    lacked: Sequence[Shortfall] = (),
-) -> tuple[Result, Request]:
-    """The first result that is good enough or cannot become so, and the settings that gave it.
+    attempt: Callable[[Scheme], tuple[Result, Errors | None]], request: Request, first: Scheme
+) -> tuple[Result, Scheme]:
+    """The same for one result. Errors that are None or traced end the search."""
+    results = []
 
-    `lacked` tells of attempts that were compiled and run elsewhere.
-    """
-    tried = functools.reduce(
-        functools.partial(raised, asked), lacked, first_try(asked, variance, traced)
-    )
-    while True:
-        result, shortfall = attempt(tried.scheme())
-        better = tried if shortfall is None else raised(asked, tried, shortfall)
-        if (better.resolution, better.method) == (tried.resolution, tried.method):
-            return result, tried
-        tried = better
+    def attempt_one(scheme: Scheme, _: list[int]) -> list[tuple[int, Errors]]:
+        result, errors = attempt(scheme)
+        results.append((result, scheme))
+        known = [concrete(x) for x in jax.tree.leaves(errors)]
+        return [] if errors is None or any(x is None for x in known) else [(0, Errors(*known))]
 
-
-def raised(asked: Request, tried: Request, shortfall: Shortfall) -> Request:
-    resolution = _resolution_after(asked, tried, shortfall)
-    method = _method_after(asked, tried, shortfall)
-    return dataclasses.replace(tried, resolution=resolution, method=method)
-
-
-def first_try(asked: Request, variance: float | None, traced: bool) -> Request:
-    grid = accuracy.grid_for_detail(asked.activations, variance)
-    if traced and variance is not None:
-        variance *= 2  # There is no second try, and a student may outgrow its teacher.
-    resolution = asked.resolution or accuracy.first_resolution(
-        asked.activations, variance, asked.order, asked.differentiated
-    )
-    method = asked.method
-    if isinstance(method, PairSeries) and method.order is None:
-        aim = asked.promise / (5 if traced else 1)
-        order = orders.first_order(asked.activations, variance, aim, asked.quadruples)
-        method = dataclasses.replace(method, order=order)
-    return dataclasses.replace(asked, resolution=resolution, method=method, grid=grid)
-
-
-def _resolution_after(asked: Request, tried: Request, shortfall: Shortfall) -> int | None:
-    last, ladder = tried.resolution, accuracy.LADDER
-    if asked.resolution or shortfall.pairs is None or last is None or last >= ladder[-1]:
-        return last
-    # The last rung gains a few digits at best, and so do all rungs together at a kink.
-    if not shortfall.pairs < 1e-4 and (last >= ladder[-2] or _has_undeclared_kink(asked)):
-        return last
-    guess = accuracy.first_resolution(asked.activations, shortfall.variance, asked.order)
-    return accuracy.rung_from(max(guess, min(2 * last, ladder[-2]), last + 1))
-
-
-def _method_after(asked: Request, tried: Request, shortfall: Shortfall) -> Method | None:
-    method, free = tried.method, isinstance(asked.method, PairSeries) and not asked.method.order
-    if not free or shortfall.eta_term is None or _has_undeclared_kink(asked):
-        return method
-    assert isinstance(method, PairSeries) and method.order is not None
-    order = orders.next_order(asked.activations, method.order, shortfall.eta_term, asked.quadruples)
-    return dataclasses.replace(method, order=order)
-
-
-def _has_undeclared_kink(request: Request) -> bool:
-    return any(undeclared_kink(g) is not None for g in request.activations)
+    refine_each(attempt_one, request, first, [0])
+    return results[-1]

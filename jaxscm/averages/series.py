@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._batching import in_one_kernel
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.hermite import Expansion, expand
@@ -29,7 +30,6 @@ class Series:
     terms: int
     resolution: int
     by_parts: bool
-    looped: bool = False  # Whether to sum by a loop, which is faster within one CPU kernel.
     order: Any = field(default=None, compare=False)  # N, if less than `terms`. May be traced.
 
     def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Expansion:
@@ -47,7 +47,8 @@ class Series:
         theirs = [y.values[1:], y.slopes[:-1], y.values[:-1]]
         if self.order is not None:
             ours = [terms * (n < self.order) for terms in ours]
-        values, slopes, curvature = (_by_horner if self.looped else _by_folding)(ours, theirs, rho)
+        summed = _by_horner if in_one_kernel.value else _by_folding
+        values, slopes, curvature = summed(ours, theirs, rho)
         return Moments(x.values[0] * y.values[0] + rho * values, slopes, curvature / x.std)
 
     def size(self, f: AbstractActivation, g: AbstractActivation) -> int:

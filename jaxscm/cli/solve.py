@@ -50,7 +50,7 @@ def solve(
     output.print_lines(_summary(curve, time.perf_counter() - began))
     output.save(out, curve)
     output.draw(plot, [curve])
-    if int(curve.status) in (jaxscm.Status.DIVERGED, jaxscm.Status.MAX_STEPS):
+    if curve.status > jaxscm.Status.INACCURATE:
         raise Exit(1)
 
 

@@ -11,19 +11,22 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxscm._precision import dtype, full_dot
-from jaxscm.dynamics.curve import Status
-from jaxscm.dynamics.watch import Failure, Watch, watching
+from jaxscm._status import Status
+from jaxscm.averages.errors import Errors
+from jaxscm.solver.watch import Watch, watching
 
 NOT_FINITE = "the loss or its gradient is not finite (as when a target error is not reached)"
 INACCURATE = (
     "the averages lose accuracy (declare any kinks, raise `resolution` or the order of `method`, "
     "or give `method` a looser tolerance)"
 )
+# These are the keys of `Optimization.rejected`, so their wording is public.
 _FAULTS = {
     Status.INACCURATE: INACCURATE,
     Status.DIVERGED: "the dynamics diverge",
     Status.MAX_STEPS: "a solve uses up its max_steps",
     Status.BAD_INPUT: "a solve gets bad input, such as a negative rate",
+    Status.NUMERICAL_FAILURE: "a solve fails numerically",
 }
 
 
@@ -87,15 +90,16 @@ class Landscape:
             if (failure := self._watch.take_failure()) is None:
                 return Point(params, float(loss), gradient, None if finite else NOT_FINITE)
             promising = finite and loss < self.best.loss
-            if not (failure.status == Status.INACCURATE and promising and self._refine(failure)):
-                return Point(params, float(loss), gradient, _FAULTS[failure.status])
+            status, errors = failure
+            if not (status == Status.INACCURATE and promising and self._refine(errors)):
+                return Point(params, float(loss), gradient, _FAULTS[status])
 
-    def _refine(self, failure: Failure) -> bool:
+    def _refine(self, errors: Errors) -> bool:
         if self._is_finest:
             return False
-        watch = Watch((*self._watch.lacked, failure.shortfall))
+        watch = Watch((*self._watch.earlier, errors))
         traced = self._trace(watch)
-        self._is_finest = watch.settings == self._watch.settings
+        self._is_finest = watch.schemes == self._watch.schemes
         if not self._is_finest:
             self._watch, self._run = watch, traced.lower().compile()
         return not self._is_finest

@@ -9,12 +9,12 @@ import jax
 from jaxtyping import Array, Float
 
 from jaxscm._inputs import unknown
-from jaxscm.dynamics.curve import Curve
 from jaxscm.dynamics.paths import differentiated, with_numbers
 from jaxscm.dynamics.scenario import Scenario
-from jaxscm.dynamics.solve import solve
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import as_times, check_problem
+from jaxscm.solver.curve import Curve
+from jaxscm.solver.solve import solve
 
 
 class Sensitivity(eqx.Module):

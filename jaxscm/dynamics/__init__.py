@@ -1,1 +1,1 @@
-"""The equations of motion and their solution. Internal: `jaxscm` exports the public names."""
+"""The model and its equations of motion. Internal: `jaxscm` exports the public names."""

@@ -14,12 +14,19 @@ def averages_for(scenario: Scenario, scheme: Scheme) -> NetworkAverages:
     return NetworkAverages(scenario.student, scenario.teacher, symmetric(scenario.T), scheme)
 
 
-def derivatives(scenario: Scenario, averages: NetworkAverages, state: State) -> State:
+def derivatives(
+    scenario: Scenario,
+    averages: NetworkAverages,
+    state: State,
+    excess: Float[Array, "K K"] | None = None,
+) -> State:
     """With Δ = Σ_n u_n g*(y_n) − Σ_k v_k g(x_k), noise ζ and δ_i = v_i g′(x_i) (Δ + ζ):
 
     dR_in/dα = η ⟨δ_i y_n⟩ − (γ + drift) R_in
     dQ_ik/dα = η ⟨δ_i x_k + δ_k x_i⟩ + η² ⟨δ_i δ_k⟩ − 2γ Q_ik
     dv_i/dα  = η_v ⟨g(x_i) Δ⟩
+
+    `excess` is the costly part of ⟨δ_i δ_k⟩, if the solver knows it; see `NetworkAverages.excess`.
     """
     Q, R, v, K = state.Q, state.R, state.v, len(state.Q)
     eta, decay = scenario._eta_at(state.alpha), scenario.weight_decay
@@ -31,7 +38,8 @@ def derivatives(scenario: Scenario, averages: NetworkAverages, state: State) -> 
     dR = eta * delta_y - (decay + scenario.drift) * R
     dQ = eta * (delta_x + delta_x.T) - 2 * decay * Q
     if not scenario.small_eta:
-        dQ += eta**2 * jnp.outer(v, v) * averages.summed_i4(pairs, C, w, scenario.noise_std**2)
+        D = averages.summed_i4(pairs, C, w, scenario.noise_std**2, excess)
+        dQ += eta**2 * jnp.outer(v, v) * D
     dv = scenario.eta_v * jnp.sum(pairs.values * w, axis=-1)
     return unchecked_state(dQ, dR, dv, jnp.ones_like(state.alpha))
 

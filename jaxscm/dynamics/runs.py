@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxscm._inputs import concrete
-from jaxscm.dynamics.curve import Curve, Status
+from jaxscm._status import Status
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
+from jaxscm.solver.curve import Curve
 
 
 @dataclasses.dataclass(frozen=True)

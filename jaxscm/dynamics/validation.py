@@ -9,7 +9,6 @@ from jaxscm._inputs import Verdict, all_of, as_floats, is_semidefinite, is_symme
 from jaxscm._modules import check_once
 from jaxscm.averages.accuracy import as_order, as_resolution
 from jaxscm.averages.quartic.choice import as_method, choose
-from jaxscm.averages.quartic.term import quadruples
 from jaxscm.averages.refinement import Request
 from jaxscm.dynamics.scenario import RATES, Scenario, check_scenario, check_teacher_v
 from jaxscm.dynamics.state import State, check_state, covariance
@@ -119,4 +118,4 @@ def as_request(
     )
     chosen = choose(method, activations[:1], activations[1:], K + M) if eta_term else None
     order, resolution = as_order(order), as_resolution(resolution)
-    return Request(activations, order, resolution, chosen, quadruples(K, K + M))
+    return Request(activations, order, resolution, chosen, (K, M))

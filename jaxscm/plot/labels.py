@@ -8,9 +8,9 @@ import jax
 
 from jaxscm._inputs import show
 from jaxscm.activations.named import NamedActivation
-from jaxscm.dynamics.curve import Curve
 from jaxscm.dynamics.runs import Result, Simulation, require_single
 from jaxscm.schedules.named import NamedSchedule
+from jaxscm.solver.curve import Curve
 
 Results = Result | Sequence[Result] | Mapping[Any, Result]
 Labelled = list[tuple[str | None, Result]]

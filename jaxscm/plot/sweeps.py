@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxscm._inputs import unknown
-from jaxscm.dynamics.curve import Status
+from jaxscm._status import Status
 from jaxscm.plot.axes import styled_axes
 from jaxscm.plot.labels import parameter_label, plain_text
 from jaxscm.storage.tables import is_sweep
@@ -18,6 +18,7 @@ _LABELS = {"final_error": r"final $\epsilon_g$", "time_to_error": r"$\alpha$ at 
 _FAILURES = {
     Status.DIVERGED: ("diverged", "#c44e52"),
     Status.MAX_STEPS: ("out of steps", "#dd8452"),
+    Status.NUMERICAL_FAILURE: ("numerical failure", "#8172b3"),
     Status.BAD_INPUT: ("bad input", "#8c8c8c"),
     Status.PENDING: ("pending", "#e5e5e5"),
 }

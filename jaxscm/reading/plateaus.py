@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxscm._inputs import as_flag, as_positive
-from jaxscm.dynamics.curve import Curve
 from jaxscm.reading.tables import as_table, with_status
+from jaxscm.solver.curve import Curve
 
 if TYPE_CHECKING:
     import xarray

@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 from jaxscm._errors import SolveError
 from jaxscm._inputs import as_count, as_flag, as_key, as_progress, is_traced, unknown
 from jaxscm._modules import assemble
-from jaxscm.dynamics.curve import RUNAWAY, Status
+from jaxscm._status import RUNAWAY, Status
 from jaxscm.dynamics.runs import Simulation, SimulationSettings
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, unchecked_state

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscm._modules import assemble
+from jaxscm._status import Status
 from jaxscm.activations import records as activation_records
 from jaxscm.averages.quartic.choice import as_method, to_text
-from jaxscm.dynamics.curve import Curve, Settings, Status
 from jaxscm.dynamics.runs import Result, Simulation, SimulationSettings, require_single
 from jaxscm.dynamics.scenario import RATES, Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.schedules import records as schedule_records
 from jaxscm.schedules.base import AbstractSchedule
+from jaxscm.solver.curve import Curve, Settings
 from jaxscm.storage import functions
 from jaxscm.storage.functions import Function
 from jaxscm.storage.stamp import descriptions, stamped

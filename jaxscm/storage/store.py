@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxscm._errors import warn
-from jaxscm.dynamics.curve import Status
+from jaxscm._status import Status
 from jaxscm.storage import archives
 from jaxscm.storage.atomic import PathLike
 from jaxscm.storage.stamp import require_readable

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from jaxscm.dynamics.curve import Status
+from jaxscm._status import Status
 from jaxscm.storage.stamp import header, require_readable, require_unchanged, with_checksum
 
 if TYPE_CHECKING:

@@ -15,15 +15,17 @@ from jaxtyping import Array, Float, Int
 
 from jaxscm._modules import assemble
 from jaxscm._types import Scalar
+from jaxscm.averages.errors import Errors
 from jaxscm.averages.methods import Scheme
 from jaxscm.dynamics import equations
-from jaxscm.dynamics.curve import Curve
-from jaxscm.dynamics.integration import integrate
-from jaxscm.dynamics.options import Plan
 from jaxscm.dynamics.paths import with_numbers
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import check_schedule
+from jaxscm.solver import fusion
+from jaxscm.solver.curve import Curve
+from jaxscm.solver.integration import integrate
+from jaxscm.solver.options import Plan
 from jaxscm.sweeps.columns import take
 from jaxscm.sweeps.grid import MAX_STRUCTURES
 from jaxscm.sweeps.outputs import Outputs, slope_name
@@ -35,39 +37,38 @@ class Shared(NamedTuple):
     alpha: Float[Array, " time"]
     until: Scalar | None
     target: Scalar | None
-    promise: float
 
 
 class Solved(NamedTuple):
     variables: dict[str, Any]
     final: State
-    errors: Float[Array, "*points 4"]  # The three of `probing.Errors`, and the largest variance.
+    errors: Errors
 
 
 class Kernel(NamedTuple):
     plan: Plan
     outputs: Outputs
     in_turn: bool
+    one_kernel: bool
 
 
 def _solve_point(
     kernel: Kernel, scheme: Scheme, shared: Shared, scenario: Scenario, start: State
 ) -> Solved:
-    alpha, until, target, promise = shared
+    alpha, until, target = shared
     valid = check_schedule(scenario, start.alpha, alpha[-1])
 
     def solve(numbers: dict[str, Array]) -> tuple[dict[str, Array], Solved]:
         problem = with_numbers(scenario, start, numbers)
         undecided = None if valid is True else valid
-        outcome = integrate(kernel.plan, scheme, *problem, alpha, until, promise, undecided)
-        curve = assemble(Curve, **outcome.results, until=until)
+        results, errors = integrate(kernel.plan, scheme, *problem, alpha, until, undecided)
+        curve = assemble(Curve, **results, until=until)
         last = curve.eps_g[-1]
         if until is not None:
             last = equations.eps_g(
                 problem[0], equations.averages_for(problem[0], scheme), curve.final
             )
         variables = kernel.outputs.measure(curve, last, target)
-        errors = jnp.array([*outcome.errors, outcome.largest_variance])
         smooth = {name: variables[name] for name in kernel.outputs.with_slopes}
         return smooth, Solved(variables, curve.final, errors)
 
@@ -103,13 +104,12 @@ class _Program:
     """Compiled by the first thread that needs it, while the others wait."""
 
     def __init__(self, kernel: Kernel) -> None:
-        options = kernel.plan.compiler_options
-        self._jitted = jax.jit(functools.partial(_solve_batch, kernel), compiler_options=options)
+        self._lower = functools.partial(fusion.jit(_solve_batch, kernel.one_kernel).lower, kernel)
         self._lock, self._compiled = threading.Lock(), None
 
     def __call__(self, *arguments: Any) -> Solved:
         with self._lock:
-            compiled: Any = self._compiled or self._jitted.lower(*arguments).compile()
+            compiled: Any = self._compiled or self._lower(*arguments).compile()
             self._compiled = compiled
         return compiled(*arguments)
 

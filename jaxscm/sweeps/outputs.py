@@ -9,12 +9,13 @@ from jaxtyping import Array
 from jaxscm._differentiation import nan_unless
 from jaxscm._inputs import unknown
 from jaxscm._precision import dtype
+from jaxscm._status import Status
 from jaxscm._types import Scalar
-from jaxscm.dynamics.curve import Curve, Status
 from jaxscm.dynamics.paths import differentiated
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.objectives import time_to_error
+from jaxscm.solver.curve import Curve
 from jaxscm.storage.tables import Layout, Variable
 
 # i and k index student units, n and m teacher units.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxscm._errors import AccuracyWarning, SolveError, warn
-from jaxscm.dynamics.curve import Status
+from jaxscm._status import Status
 from jaxscm.dynamics.validation import as_times, check_problem, check_schedule
 from jaxscm.sweeps.grid import Grid
 

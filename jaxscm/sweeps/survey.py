@@ -4,15 +4,17 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import diffrax
 import numpy as np
 
 from jaxscm._inputs import unknown
 from jaxscm._precision import dtype
-from jaxscm.averages.refinement import Request, first_try
-from jaxscm.dynamics.options import MAX_STEPS, Plan, as_plan
+from jaxscm.averages.methods import Scheme
+from jaxscm.averages.refinement import Request
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import as_request, check_shapes, require_small_result
+from jaxscm.solver.options import MAX_STEPS, Plan, as_plan
 from jaxscm.storage.tables import Layout, Table, bytes_per_point
 from jaxscm.sweeps.chunk import Recipe
 from jaxscm.sweeps.devices import Capacity, Demand
@@ -28,15 +30,15 @@ class Survey(NamedTuple):
     """Of one structure."""
 
     plan: Plan
-    asked: Request
-    first: Request
+    request: Request
+    first: Scheme
     layout: Layout
     demand: Demand
     points: int
 
     def recipe(self, capacity: Capacity, most: int = MAX_POINTS) -> Recipe:
         share = min(math.ceil(self.points / capacity.devices), most)
-        return Recipe(self.plan, self.asked, self.first, capacity.room(self.demand, share))
+        return Recipe(self.plan, self.request, self.first, capacity.room(self.demand, share))
 
 
 def as_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -68,14 +70,14 @@ def survey(
     largest = np.nan_to_num(largest, posinf=0)
     variance = float(largest.max() if outputs.wrt else np.median(largest))  # Slopes are unchecked.
     asked = [_request(*samples.at(n), outputs, options) for n in {0, len(spread) // 2, -1}]
-    tries = [first_try(request, variance, traced=False) for request in asked]
+    tries = [request.first_scheme(variance) for request in asked]
     n = max(range(len(tries)), key=lambda n: _effort(tries[n]))
 
     integrator = {
         name: options[name] for name in ("rtol", "atol", "max_steps", "solver", "adjoint")
     }
     plan = as_plan(asked[n], **integrator, trains_v=_trains_v(grid, outputs))
-    plan = plan.with_solver(differentiated=bool(outputs.wrt))
+    plan = dataclasses.replace(plan, adjoint=diffrax.ForwardMode() if outputs.wrt else None)
     layout = outputs.layout(scenario, start, len(alpha))
     demand = _demand(scenario, start, tries[n], len(alpha), passes, layout)
     return Survey(plan, asked[n], tries[n], layout, demand, len(points))
@@ -102,8 +104,8 @@ def _request(
     return dataclasses.replace(request, differentiated=varies)
 
 
-def _effort(request: Request) -> tuple[Any, ...]:
-    return getattr(request.method, "order", 0), request.resolution, request.promise
+def _effort(scheme: Scheme) -> tuple[Any, ...]:
+    return getattr(scheme.eta_term, "order", 0), scheme.resolution, scheme.promise
 
 
 def _trains_v(grid: Grid, outputs: Outputs) -> bool:
@@ -112,13 +114,13 @@ def _trains_v(grid: Grid, outputs: Outputs) -> bool:
 
 
 def _demand(
-    scenario: Scenario, start: State, first: Request, times: int, passes: int, layout: Layout
+    scenario: Scenario, start: State, scheme: Scheme, times: int, passes: int, layout: Layout
 ) -> Demand:
-    scheme, (K, M) = first.scheme(), start.R.shape
+    K, M = start.R.shape
     network = scenario.student, scenario.teacher, K, M
     pairs, rates = scheme.sizes(*network)
-    finer = (scheme.with_finer_eta_term() or scheme).finer().sizes(*network)[1]
+    finer = scheme.finer().sizes(*network)[0]
     state = K * (K + M + 1)
-    # The stages and the trail; the saved states and their ε_g; the 16 probes of the error.
+    # The stages and the waypoints; the saved states and their ε_g; the 16 probes of the error.
     numbers = passes * (60 * state + 4 * rates + times * (3 * state + pairs)) + 16 * finer
     return Demand(passes * (rates + state), bytes_per_point(layout), numbers * dtype().itemsize)

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxscm._errors import SeedWarning, warn
-from jaxscm._inputs import as_count, as_flag, as_progress, is_traced
+from jaxscm._inputs import as_count, as_flag, as_progress, is_top_level, is_traced
 from jaxscm._precision import dtype
 from jaxscm.averages.quartic.choice import as_method, to_text
-from jaxscm.dynamics.direct import is_top_level
-from jaxscm.dynamics.options import as_error_level
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import are_possible, as_times, check_types
+from jaxscm.solver.options import as_error_level
 from jaxscm.storage.atomic import PathLike
 from jaxscm.storage.store import Store
 from jaxscm.storage.tables import Chunked, InMemory, Table, widest
@@ -109,7 +108,7 @@ def sweep(
         results.begin(chunk_size or default_chunk_size(capacity, surveys, table))
         most = min(results.chunk_size, chunk_size or MAX_POINTS)
         recipes = [each.recipe(capacity, most) for each in surveys]
-        shared = Shared(alpha, levels["until"], levels["target"], promise=0.0)
+        shared = Shared(alpha, levels["until"], levels["target"])
         task = Task([], shared, outputs, layout, capacity.in_turn, dtype() == np.float64)
         _gather(results, workers.run(_tasks(results, grid, recipes, task)), progress)
     dataset = results.dataset()

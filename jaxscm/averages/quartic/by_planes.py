@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._batching import bounded_vmap, in_chunks
-from jaxscm._precision import epsilon
+from jaxscm._precision import epsilon, full_dot
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.pair import standard_deviation
@@ -19,6 +19,7 @@ from jaxscm.averages.quartic import contraction, plane_coefficients, two_slopes
 from jaxscm.averages.quartic.plane_coefficients import Part
 from jaxscm.averages.quartic.planes import Matrix, coupling, plane
 from jaxscm.averages.quartic.term import (
+    Estimate,
     Network,
     alike_for_equal_units,
     quadruples,
@@ -26,9 +27,15 @@ from jaxscm.averages.quartic.term import (
 )
 
 Couplings = Float[Array, "I J 2 2"]
+Weights = Float[Array, " J"]
+Terms = Float[Array, "terms I"]
 
 _VALUES: Part = 0
 _SLOPES: Part = 1
+# From one block to the next, for a remainder like order^(-1/2): two jumps at the same place.
+_SLOWEST_RATIO = 2**-0.25
+# Up to this many, as for K = M = 2, evaluating ReLU's term in every stage is the faster way.
+_FEW_QUADRUPLES = 30
 
 
 class ByPlanes(abc.ABC):
@@ -37,8 +44,12 @@ class ByPlanes(abc.ABC):
         """The axes of a pair's plane, and what describes f g or f′ g′ on it."""
 
     @abc.abstractmethod
-    def _covariances(self, F: Any, G: Any, A: Couplings, same: bool) -> Float[Array, "I J"]:
-        """`same` says that each F is of one field taken twice."""
+    def _covariances(self, F: Any, G: Any, A: Couplings, weights: Weights, same: bool) -> Terms:
+        """Of each F with the weighted sum of all G. `same` says that F is of one field twice."""
+
+    @abc.abstractmethod
+    def _remainder(self, terms: Terms) -> Float[Array, "guesses I"]:
+        """What the terms leave out."""
 
     @abc.abstractmethod
     def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
@@ -56,14 +67,14 @@ class ByPlanes(abc.ABC):
         size = self._pair_size(f, g)
         return bounded_vmap(lambda *pair: self._expand(f, g, part, *pair), size)(std, C[a, b])
 
-    def _join(self, F: Any, G: Any, between: Couplings, same: bool) -> Float[Array, "I J"]:
+    def _join(self, F: Any, G: Any, between: Couplings, weights: Weights, same: bool) -> Terms:
         couple = jax.vmap(jax.vmap(coupling, (None, 0, 0)), (0, 0, None))
-        return self._covariances(F[1], G[1], couple(F[0], between, G[0]), same)
+        return self._covariances(F[1], G[1], couple(F[0], between, G[0]), weights, same)
 
     def prepare(self, teacher: AbstractActivation, T: Float[Array, "M M"]) -> Any:
         return self._planes(teacher, teacher, _VALUES, T, _upper(len(T)))
 
-    def summed(self, network: Network, prepared: Any) -> Float[Array, "K K"]:
+    def summed(self, network: Network, prepared: Any) -> Estimate:
         f, g, C, w, slopes, square = network
         K, M = len(slopes), len(C) - len(slopes)
         students, mixed = _upper(K), np.argwhere(np.ones((K, M))) + np.array([0, K])
@@ -74,26 +85,25 @@ class ByPlanes(abc.ABC):
         a, b = pairs.T
         weights = w[a] * w[b] * (2.0 - (a == b))
 
-        def summed_rows(rows: np.ndarray, same: bool) -> Float[Array, " rows"]:
-            def chunk(F: Any, students: Array) -> Float[Array, " I"]:
+        def summed_rows(rows: np.ndarray, same: bool) -> Float[Array, "rows terms"]:
+            def chunk(F: Any, students: Array) -> Float[Array, "I terms"]:
                 between = C[students[:, None, :, None], pairs[:, None, :]]
-                return jnp.sum(self._join(F, G, between, same) * weights, axis=-1)
+                return self._join(F, G, between, weights, same).T
 
             selected = jax.tree.map(lambda x: x[rows], (F, students))
             return in_chunks(chunk, len(pairs) * self._quadruple_size())(*selected)
 
-        covariance = jnp.zeros(len(students))
-        for same in (True, False)[:K]:
-            rows = np.flatnonzero((students[:, 0] == students[:, 1]) == same)
-            covariance = covariance.at[rows].set(summed_rows(rows, same))
-        return alike_for_equal_units(
-            slopes * square + symmetric_from_upper(covariance, K), C[:K, :K]
-        )
+        kinds = {same: np.flatnonzero(np.equal(*students.T) == same) for same in (True, False)[:K]}
+        by_kind = jnp.concatenate([summed_rows(rows, same) for same, rows in kinds.items()])
+        terms = by_kind[np.argsort(np.concatenate(list(kinds.values())))].T
+        value = slopes * square + symmetric_from_upper(terms.sum(axis=0), K)
+        errors = symmetric_from_upper(self._remainder(jax.lax.stop_gradient(terms)), K)
+        return Estimate(alike_for_equal_units(value, C[:K, :K]), errors)
 
     def single(self, g: Sequence[AbstractActivation], C: Array, means: Scalar) -> Scalar:
         F = self._planes(g[0], g[1], _SLOPES, C, np.array([[0, 1]]))
         G = self._planes(g[2], g[3], _VALUES, C, np.array([[2, 3]]))
-        return means + self._join(F, G, C[None, None, :2, 2:], same=False)[0, 0]
+        return means + self._join(F, G, C[None, None, :2, 2:], jnp.ones(1), same=False).sum()
 
 
 @dataclass(frozen=True)
@@ -107,8 +117,25 @@ class SeriesTerm(ByPlanes):
     def _expand(self, f: Any, g: Any, part: Part, std: Array, cov: Scalar) -> tuple[Matrix, Any]:
         return plane_coefficients.expand_product(f, g, part, std, cov, self.order, self._grid(f, g))
 
-    def _covariances(self, F: Any, G: Any, A: Couplings, same: bool) -> Float[Array, "I J"]:
-        return (contraction.covariances_on_a_line if same else contraction.covariances)(F, G, A)
+    def _covariances(self, F: Any, G: Any, A: Couplings, weights: Weights, same: bool) -> Terms:
+        if same:
+            return contraction.covariances_on_a_line(F, weights[:, None, None] * G, A)
+        return full_dot(contraction.covariances(F, G, A), weights)
+
+    def _remainder(self, terms: Terms) -> Float[Array, "guesses I"]:
+        """Continues the last two blocks of degrees as a geometric series.
+
+        Each block ends about √2 times as high as it begins. That is exact for terms that fall like
+        a power of the degree, as at a kink, and errs on the safe side for those that fall faster.
+        """
+        middle = 2 * int(self.order / 8**0.5)
+        first = 2 * (middle**2 // (2 * self.order))
+        before, last = terms[first:middle].sum(axis=0), terms[middle:].sum(axis=0)
+        ratio = jnp.fmin(jnp.abs(last).max() / jnp.abs(before).max(), _SLOWEST_RATIO)
+        return last[None] * ratio / (1 - ratio)
+
+    def is_slow(self, K: int, L: int) -> bool:
+        return True
 
     def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
         return plane_coefficients.nodes(f, g, self._grid(f, g))
@@ -126,11 +153,17 @@ class TwoSlopesTerm(ByPlanes):
         odd, even = scale * (1 + left) / 2, scale * (1 - left) / 2
         return fields.axes, two_slopes.Corner(fields.c, fields.s, odd, even)
 
-    def _covariances(self, F: Any, G: Any, A: Couplings, same: bool) -> Float[Array, "I J"]:
+    def _covariances(self, F: Any, G: Any, A: Couplings, weights: Weights, same: bool) -> Terms:
         rows, columns = np.indices(A.shape[:2]).reshape(2, -1)
         F, G = jax.tree.map(lambda x: x[rows], F), jax.tree.map(lambda x: x[columns], G)
         each = jax.vmap(two_slopes.covariance_on_a_line) if same else two_slopes.covariances
-        return each(F, G, A.reshape(-1, 2, 2)).reshape(A.shape[:2])
+        return jnp.sum(each(F, G, A.reshape(-1, 2, 2)).reshape(1, *A.shape[:2]) * weights, axis=-1)
+
+    def _remainder(self, terms: Terms) -> Float[Array, "guesses I"]:
+        return terms[:0]
+
+    def is_slow(self, K: int, L: int) -> bool:
+        return quadruples(K, L) > _FEW_QUADRUPLES
 
     def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
         return 1

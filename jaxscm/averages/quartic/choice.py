@@ -15,8 +15,8 @@ from jaxscm.averages.quartic.sampling import SampledTerm
 
 MAX_ORDER = 192
 MAX_SAMPLED_NUMBERS = 2**23
-# K + M up to which each method is chosen unasked, and up to which it may be asked for.
-_WIDTHS = {ErfTerm: (64, 128), TwoSlopesTerm: (24, 64), SeriesTerm: (16, 64)}
+# The largest K + M for each method. Past it, the term is sampled.
+_WIDTHS = {ErfTerm: 128, TwoSlopesTerm: 64, SeriesTerm: 64}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +31,8 @@ class PairSeries:
     Args:
         order: the number of degrees to keep, an even number. By default it is chosen to meet
             `tolerance`, and an eager call raises it if need be.
-        tolerance: the absolute error that a curve may have without a warning: 1e-4 for a smooth
-            student, 1e-3 for one like ELU, and 1e-2 for one whose slope jumps.
+        tolerance: the absolute error that a curve may have without a warning: 1e-4, or 1e-3 for a
+            student whose slope jumps.
     """
 
     order: int | None = None
@@ -125,13 +125,13 @@ def choose(
     teachers: Sequence[AbstractActivation],
     units: int,
 ) -> Method:
-    """The most accurate method that is fast at this width, or the given one if it can run."""
+    """The most accurate method that runs at this width, or the given one if it can run."""
     exact = _closed_form([*students, *teachers])
     if method is None:
-        if exact is not None and units <= _WIDTHS[type(exact)][0]:
+        if exact is not None and units <= _WIDTHS[type(exact)]:
             method = ClosedForm()
         else:
-            method = PairSeries() if units <= _WIDTHS[SeriesTerm][0] else Sobol()
+            method = PairSeries() if units <= _WIDTHS[SeriesTerm] else Sobol()
     if isinstance(method, Sobol):
         if not 4 * units <= method.points <= MAX_SAMPLED_NUMBERS // units:
             raise ValueError(
@@ -142,7 +142,7 @@ def choose(
     if isinstance(method, ClosedForm) and exact is None:
         names = " and ".join(dict.fromkeys(repr(g.name) for g in (*students, *teachers)))
         raise ValueError(f"The η² term has no closed form for {names}; leave method out.")
-    limit = _WIDTHS[type(exact) if exact and isinstance(method, ClosedForm) else SeriesTerm][1]
+    limit = _WIDTHS[type(exact) if exact and isinstance(method, ClosedForm) else SeriesTerm]
     if units > limit:
         raise ValueError(
             f"K + M = {units} is past the limit of {limit} for {type(method).__name__}; leave "
@@ -154,10 +154,8 @@ def choose(
 
 
 def _within_reach(students: Sequence[AbstractActivation]) -> float:
-    """A kink in g′ slows the series to a power of the order, and a jump to a lower power still."""
-    if any(map(may_have_corner, students)):
-        return 1e-2
-    return by_precision(float64=1e-3 if any(len(g.kinks) for g in students) else 1e-4, float32=1e-2)
+    """A jump in g′ slows the series to a low power of the order."""
+    return by_precision(float64=1e-3 if any(map(may_have_corner, students)) else 1e-4, float32=1e-2)
 
 
 def _closed_form(activations: Sequence[AbstractActivation]) -> ErfTerm | TwoSlopesTerm | None:
@@ -183,4 +181,4 @@ def finer(term: AnyTerm | None) -> AnyTerm | None:
     """A term to check this one against, or None if it is exact."""
     if isinstance(term, SeriesTerm):
         return SeriesTerm(term.order + 2 * min(max(2, term.order // 4), 24), term.grid)
-    return SampledTerm(4 * term.points) if isinstance(term, SampledTerm) else None
+    return SampledTerm(4 * term.points, checks=0) if isinstance(term, SampledTerm) else None

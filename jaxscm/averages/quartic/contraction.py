@@ -26,8 +26,11 @@ Couplings = Float[Array, "2 2 items"]
 
 def covariances(
     F: Float[Array, "I order order"], G: Float[Array, "J order order"], A: Float[Array, "I J 2 2"]
-) -> Float[Array, "I J"]:
-    """For every F with every G, given by their coefficients [p, q]. The order must be even."""
+) -> Float[Array, "order I J"]:
+    """Each degree's term for every F with every G, given by their coefficients [p, q].
+
+    The order must be even.
+    """
     aligned = jax.vmap(align)(A.reshape(-1, 2, 2))
     first, second = jax.vmap(rotation)(aligned.first), jax.vmap(rotation)(aligned.second)
     turned = jax.vmap(lambda U, A, V: product(product(U.T, A), V), out_axes=-1)(
@@ -36,13 +39,13 @@ def covariances(
     diagonal = np.eye(2)[..., None] * aligned.strengths.T + turned - jax.lax.stop_gradient(turned)
     F = _rotated(_polar(F)[..., None], first.reshape(A.shape))
     G = _rotated(_polar(G)[..., None, :], second.reshape(A.shape))
-    return _overlap(F, G, diagonal).reshape(A.shape[:2])
+    return _overlap(F, G, diagonal).reshape(-1, *A.shape[:2])
 
 
 def covariances_on_a_line(
     F: Float[Array, "I order order"], G: Float[Array, "J order order"], A: Float[Array, "I J 2 2"]
-) -> Float[Array, "I J"]:
-    """The same where F depends on its first coordinate alone, and nothing needs rotating:
+) -> Float[Array, "order I"]:
+    """The same, summed over all G, where F depends on its first coordinate alone:
 
     Σ_pq F_{p+q} G_pq √binom(p + q, p) A_00^p A_01^q
     """
@@ -54,10 +57,9 @@ def covariances_on_a_line(
     fixed = jax.lax.stop_gradient(row := A[:, :, 0])
     row += fixed / jnp.maximum(jnp.linalg.norm(fixed, axis=-1, keepdims=True), 1) - fixed
     first, second = (powers(row[..., axis, None], np.arange(order)) for axis in (0, 1))
-    # In this form reverse mode needs no sum over a broadcast axis, which XLA does slowly.
-    monomials = jnp.einsum("ijp,ijq->ijpq", first, second, precision=FULL)
-    terms = jnp.stack([row * G for row in monomials])
-    return jnp.einsum("ijpq,ipq->ij", terms, spread, precision=FULL)
+    terms = jnp.einsum("ijp,jpq,ijq->ipq", first, G, second, precision=FULL) * spread
+    # Row n of the gathered terms holds all (p, q) with p + q = n, and zeros for the rest.
+    return terms[:, q, (p - q) % order].sum(axis=-1).T
 
 
 @functools.lru_cache(maxsize=8)
@@ -106,7 +108,7 @@ def _rotated(polar: Array, rotations: Float[Array, "I J 2 2"]) -> Degrees:
 
 
 @jax.custom_jvp
-def _overlap(F: Degrees, G: Degrees, A: Couplings) -> Float[Array, " items"]:
+def _overlap(F: Degrees, G: Degrees, A: Couplings) -> Float[Array, "order items"]:
     return _total(F * _carried(G, A))
 
 
@@ -115,7 +117,7 @@ def _overlap_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (F, G, A), (dF, dG, dA) = primals, tangents
     change = _total(dF * _carried(G, A) + dG * _carried(F, A.swapaxes(0, 1)))
     for i, j in np.ndindex(2, 2):
-        change += dA[i, j] * _overlap(_derivative(F, i), _derivative(G, j), A)
+        change += dA[i, j] * _slid(_overlap(_derivative(F, i), _derivative(G, j), A), 1, 0)
     return _overlap(F, G, A), change
 
 
@@ -152,9 +154,9 @@ def _damping_jvp(*_: Any) -> Any:
     raise NotImplementedError("Past the second derivative, the η² term needs jax.jacfwd.")
 
 
-def _total(terms: Degrees) -> Float[Array, " items"]:
+def _total(terms: Degrees) -> Float[Array, "order items"]:
     """As a product with ones, which is several times faster than XLA's sum."""
-    return jnp.tensordot(jnp.ones(terms.shape[:3]), terms, 3, precision=FULL)
+    return jnp.einsum("nph,nphi->ni", jnp.ones(terms.shape[:3]), terms, precision=FULL)
 
 
 def _derivative(G: Degrees, axis: int) -> Degrees:

@@ -14,7 +14,10 @@ from jaxscm._batching import summed_map
 from jaxscm._elementary import arcsin, diagonal, rsqrt
 from jaxscm._types import Scalar
 from jaxscm.activations.base import AbstractActivation
-from jaxscm.averages.quartic.term import Network, quadruples, symmetric_from_upper
+from jaxscm.averages.quartic.term import Estimate, Network, exact, quadruples, symmetric_from_upper
+
+# Up to this many, as for K = M = 8, evaluating the term in every stage is the faster way.
+_FEW_QUADRUPLES = 5000
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class ErfTerm:
     def prepare(self, teacher: AbstractActivation, T: Float[Array, "M M"]) -> None:
         return None
 
-    def summed(self, network: Network, prepared: None) -> Float[Array, "K K"]:
+    def summed(self, network: Network, prepared: None) -> Estimate:
         """Σ_ab w_a w_b `_i4`, over i ≤ k and a ≤ b only, with the pairs (i, k) on the last axis."""
         C, w, K = network.C, network.weights, len(network.slopes)
         (i, k), (a, b) = np.triu_indices(K), np.triu_indices(len(C))
@@ -40,10 +43,13 @@ class ErfTerm:
 
         weights = np.where(a == b, 1, 2) * w[a] * w[b]
         total = summed_map(term, len(i))(a.astype(np.uint32), b.astype(np.uint32), weights, C[a, b])
-        return symmetric_from_upper((2 / math.pi) ** 2 * by_first * by_second * total, K)
+        return exact(symmetric_from_upper((2 / math.pi) ** 2 * by_first * by_second * total, K))
 
     def size(self, K: int, L: int) -> int:
         return 2 * quadruples(K, L)
+
+    def is_slow(self, K: int, L: int) -> bool:
+        return quadruples(K, L) > _FEW_QUADRUPLES
 
     def single(self, g: Sequence[AbstractActivation], C: Array, means: Scalar) -> Scalar:
         return _i4(C, 0, 1)[2, 3]

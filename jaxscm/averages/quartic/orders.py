@@ -21,10 +21,10 @@ def first_order(
     activations: Sequence[AbstractActivation],
     variance: float | None,
     tolerance: float,
-    quadruples: int,
+    shape: tuple[int, int],
 ) -> int:
     """From the series' tail when all four fields are equal, where it converges most slowly."""
-    rungs = _rungs(activations, quadruples, _LADDER[-2])
+    rungs = _rungs(activations, shape[0] ** 2 * sum(shape) ** 2 // 4, _LADDER[-2])
     if len(activations[0].kinks):
         return min(32, rungs[-1])
     terms = None if variance is None else _terms(activations, variance)
@@ -34,11 +34,17 @@ def first_order(
 
 
 def next_order(
-    activations: Sequence[AbstractActivation], order: int, excess: float, quadruples: int
+    activations: Sequence[AbstractActivation],
+    variance: float,
+    order: int,
+    excess: float,
+    shape: tuple[int, int],
 ) -> int:
     """For an error that is `excess` times too large. Doubling the order gains about 30 times."""
     # The last rung is costly, so it is tried only where it can succeed.
-    rungs = _rungs(activations, quadruples, _LADDER[-1 if excess < 30 else -2])
+    rungs = _rungs(
+        activations, shape[0] ** 2 * sum(shape) ** 2 // 4, _LADDER[-1 if excess < 30 else -2]
+    )
     wanted = order * 2 ** math.log(excess, 30) if 1 < excess < math.inf else order + 1
     return max(order, next((rung for rung in rungs if rung >= wanted), rungs[-1]))
 

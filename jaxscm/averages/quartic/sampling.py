@@ -13,7 +13,7 @@ from jaxscm._batching import bounded_vmap
 from jaxscm._linalg import eigvalsh, whitening
 from jaxscm._precision import by_precision, full_dot
 from jaxscm.activations.base import AbstractActivation
-from jaxscm.averages.quartic.term import Network, alike_for_equal_units
+from jaxscm.averages.quartic.term import Estimate, Network, alike_for_equal_units
 
 # Besides fitting the cache, small products keep XLA's scratch memory from fragmenting the heap.
 _BLOCK = 1024
@@ -28,11 +28,22 @@ class SampledTerm:
     """
 
     points: int
+    # One other sample may agree with the first by chance, in just the direction that matters.
+    checks: int = 3
 
     def prepare(self, teacher: AbstractActivation, T: Float[Array, "M M"]) -> None:
         return None
 
-    def summed(self, network: Network, prepared: None) -> Float[Array, "K K"]:
+    def summed(self, network: Network, prepared: None) -> Estimate:
+        fixed = jax.lax.stop_gradient(network)
+        samples = _normal_points(len(network.C), self.points, 1 + self.checks)
+        value = self._from_sample(network, samples[0])
+        others = jax.lax.map(functools.partial(self._from_sample, fixed), samples[1:])
+        return Estimate(value, others - jax.lax.stop_gradient(value))
+
+    def _from_sample(
+        self, network: Network, blocks: Float[Array | np.ndarray, "blocks L block"]
+    ) -> Float[Array, "K K"]:
         student, teacher, C, weights, slopes, square = network
         K = len(slopes)
         # The teacher comes first in the factorisation, so that its fields stay put.
@@ -46,7 +57,6 @@ class SampledTerm:
             errors = (full_dot(weights[:K], values) + full_dot(weights[K:], labels)) ** 2 + 1e-30
             return full_dot(slope, slope.T), full_dot(slope * errors, slope.T), errors.sum()
 
-        blocks = _normal_points(len(C), self.points)
         per_block = bounded_vmap(sums, _TEMPORARIES * blocks[0].size)(blocks)
         plain, weighted, total = (part.sum(axis=0) for part in per_block)
         change = weighted / total - plain / self.points
@@ -55,17 +65,24 @@ class SampledTerm:
     def size(self, K: int, L: int) -> int:
         return _TEMPORARIES * L * self.points
 
+    def is_slow(self, K: int, L: int) -> bool:
+        return True
 
-@functools.lru_cache(maxsize=4)
-def _normal_points(fields: int, points: int) -> Float[np.ndarray, "blocks fields block"]:
-    """Each size has its own scrambling, so that two sizes check each other."""
+
+@functools.lru_cache(maxsize=2)
+def _normal_points(
+    fields: int, points: int, count: int
+) -> Float[np.ndarray, "count blocks L block"]:
+    """Independent scramblings: the first gives the value, and the others its error."""
     from scipy.stats import qmc  # Slow to import.
 
-    uniform = qmc.Sobol(fields, seed=points).random(points).T
-    normal = ndtri(uniform + 2.0**-31)
-    normal -= normal.mean(axis=1, keepdims=True)
-    whitened = np.linalg.solve(np.linalg.cholesky(normal @ normal.T / points), normal)
-    return whitened.reshape(fields, -1, min(points, _BLOCK)).swapaxes(0, 1)
+    def sample(seed: int) -> np.ndarray:
+        normal = ndtri(qmc.Sobol(fields, seed=seed).random(points).T + 2.0**-31)
+        normal -= normal.mean(axis=1, keepdims=True)
+        whitened = np.linalg.solve(np.linalg.cholesky(normal @ normal.T / points), normal)
+        return whitened.reshape(fields, -1, min(points, _BLOCK)).swapaxes(0, 1)
+
+    return np.stack([sample(points + n) for n in range(count)])
 
 
 def _root(C: Float[Array, "L L"]) -> Float[Array, "L L"]:

@@ -21,15 +21,28 @@ class Network(NamedTuple):
     square: Scalar  # ⟨Δ²⟩
 
 
+class Estimate(NamedTuple):
+    value: Float[Array, "K K"]
+    # Signed guesses at how far the value is off, each as likely as the next. Empty if it is exact.
+    errors: Float[Array, "guesses K K"]
+
+
 class Term(Protocol):
     def prepare(self, teacher: AbstractActivation, T: Float[Array, "M M"]) -> Any:
         """What depends on the teacher alone."""
 
-    def summed(self, network: Network, prepared: Any) -> Float[Array, "K K"]:
+    def summed(self, network: Network, prepared: Any) -> Estimate:
         """⟨g′_i g′_k Δ²⟩."""
 
     def size(self, K: int, L: int) -> int:
         """Roughly how many numbers `summed` holds in memory, if it is not done in chunks."""
+
+    def is_slow(self, K: int, L: int) -> bool:
+        """Whether it costs so much more than the pairs that a solver should evaluate it seldom."""
+
+
+def exact(value: Float[Array, "K K"]) -> Estimate:
+    return Estimate(value, jnp.zeros((0, *value.shape), value.dtype))
 
 
 def quadruples(K: int, L: int) -> int:
@@ -37,12 +50,12 @@ def quadruples(K: int, L: int) -> int:
     return K * (K + 1) * L * (L + 1) // 4
 
 
-def symmetric_from_upper(entries: Float[Array, " upper"], size: int) -> Float[Array, "size size"]:
+def symmetric_from_upper(entries: Float[Array, "*n upper"], size: int) -> Float[Array, "*n i k"]:
     """The matrix with these entries at `np.triu_indices`."""
     rows, columns = np.triu_indices(size)
     place = np.empty((size, size), int)
     place[rows, columns] = place[columns, rows] = np.arange(len(rows))
-    return entries[place]
+    return entries[..., place]
 
 
 def alike_for_equal_units(D: Float[Array, "K K"], Q: Float[Array, "K K"]) -> Float[Array, "K K"]:

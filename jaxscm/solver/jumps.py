@@ -44,5 +44,5 @@ class Jumps(NamedTuple):
         return t + jnp.where(crossed, 2 * _margin(t), 0), step, crossed
 
     def shorten(self, start: Scalar, end: Scalar) -> Scalar:
-        stop = jnp.min(jnp.where(self.stops > start, self.stops, jnp.inf))
+        stop = jnp.min(jnp.where(self.stops > start, self.stops, jnp.inf), initial=jnp.inf)
         return jnp.where(stop <= end, stop, end)

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._batching import in_one_kernel
 from jaxscm._types import Scalar
 
 _BITS = 4
 _SLOTS = 2**_BITS - 1
 
 
-class Trail(NamedTuple):
+class Waypoints(NamedTuple):
     """A state is kept at each multiple of a spacing, which doubles whenever the slots run out.
 
     The m-th multiple of 2^k goes to slot m·2^k mod 15. Marks that survive a doubling then stay
@@ -25,14 +26,11 @@ class Trail(NamedTuple):
     states: Float[Array, "slots K columns"]
 
     @classmethod
-    def beginning(cls, t: Scalar, y: Float[Array, "K columns"]) -> "Trail":
+    def beginning(cls, t: Scalar, y: Float[Array, "K columns"]) -> "Waypoints":
         t, y = jax.lax.stop_gradient((t, y))
         return cls(jnp.zeros((), y.dtype), jnp.full(_SLOTS + 1, t), jnp.tile(y, (_SLOTS + 1, 1, 1)))
 
-    def after(
-        self, t: Scalar, y: Float[Array, "K columns"], distance: Scalar, in_place: bool
-    ) -> "Trail":
-        """Writing `in_place` is faster for one run, and slower under `vmap`."""
+    def after(self, t: Scalar, y: Float[Array, "K columns"], distance: Scalar) -> "Waypoints":
         length = self.length + distance
         fraction, k = jnp.frexp(length / _SLOTS)
         spacing = length / _SLOTS / fraction
@@ -41,11 +39,11 @@ class Trail(NamedTuple):
         slot = jnp.where(mark > before, (mark << k % _BITS) % _SLOTS, _SLOTS)
 
         def written(slots: Array, value: Array) -> Array:
-            if in_place:
+            if in_one_kernel.value:  # Faster for one run, and slower under vmap.
                 return jax.lax.dynamic_update_index_in_dim(slots, value, slot, 0)
             return jnp.where(slot == np.indices(slots.shape, sparse=True)[0], value, slots)
 
-        return Trail(length, written(self.times, t), written(self.states, y))
+        return Waypoints(length, written(self.times, t), written(self.states, y))
 
     def ending(self, t: Scalar, y: Float[Array, "K columns"]) -> tuple[Array, Array]:
         """The times and states in order, up to this last one."""

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._precision import FULL
-from jaxscm.dynamics.tableau import BETWEEN, ERROR, STAGES
+from jaxscm.solver.tableau import BETWEEN, ERROR, STAGES
 
 
 class _Between(diffrax.AbstractLocalInterpolation):

@@ -17,7 +17,8 @@ from jaxtyping import Array, Bool, Float
 from jaxscm._differentiation import no_tangent, split_moving
 from jaxscm._precision import FULL
 from jaxscm._types import Scalar
-from jaxscm.dynamics.controller import MOST_SLACK, Rows
+from jaxscm.dynamics.system import Rows
+from jaxscm.solver.controller import MOST_SLACK
 
 Stages = Float[Array, "stages K columns"]
 

@@ -1,26 +1,29 @@
 """`solve`: convert, validate, integrate, and refine until the averages are accurate."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import diffrax
 import jax
 
-from jaxscm._inputs import all_of, as_flag, concrete
+from jaxscm._inputs import all_of, as_flag, concrete, is_top_level
 from jaxscm._modules import assemble
+from jaxscm._status import Status
 from jaxscm.averages import accuracy
+from jaxscm.averages.errors import Errors
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic.choice import Method
-from jaxscm.averages.refinement import Shortfall, refine
-from jaxscm.dynamics.curve import Curve, Status
-from jaxscm.dynamics.direct import is_top_level
-from jaxscm.dynamics.integration import Outcome, integrate, integrate_directly
-from jaxscm.dynamics.options import MAX_STEPS, as_error_level, as_plan
-from jaxscm.dynamics.reporting import report
+from jaxscm.averages.refinement import refine
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.seeds import warn_of_lost_seed
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import as_request, as_times, check_problem, check_schedule
-from jaxscm.dynamics.watch import watching
+from jaxscm.solver.curve import Curve
+from jaxscm.solver.integration import fits_one_kernel, integrate, integrate_in_one_kernel
+from jaxscm.solver.options import MAX_STEPS, as_error_level, as_plan
+from jaxscm.solver.reporting import report
+from jaxscm.solver.watch import watching
 
 
 def solve(
@@ -52,8 +55,8 @@ def solve(
             which was chosen. `PairSeries(tolerance=1e-6)` asks for more than the default 1e-4.
         resolution: fixes how finely the averages are computed. By default an eager call raises
             it until the curve is accurate, which a call under `jit` or `vmap` cannot do.
-        rtol, atol: the integrator's tolerances: 1e-9 and rtol/100. rtol is 1e-6 if the η² term
-            is sampled, and 1e-5 in float32.
+        rtol, atol: the integrator's tolerances: 1e-9 and rtol/100. Where the η² term has no
+            closed form, rtol is a thousandth of its tolerance, and at most 1e-6. In float32, 1e-5.
         max_steps: the most steps to try.
         until: stop where ε_g falls to this value. `final` is the state there.
         throw: if False, a failed run returns the part that it reached, and `status` says why.
@@ -65,7 +68,7 @@ def solve(
 
     Raises:
         ValueError: for bad input, before anything is compiled.
-        SolveError: if the run diverges or runs out of steps.
+        SolveError: if the run diverges, runs out of steps or fails numerically.
     """
     valid = check_problem(scenario, start)
     request = as_request(scenario, start, order, method, resolution, not scenario.small_eta)
@@ -86,28 +89,30 @@ def solve(
         trains_v=isinstance(scenario.eta_v, jax.core.Tracer) or bool(concrete(scenario.eta_v)),
         progress=progress,
     )
-    undecided, promise = None if valid is True else valid, request.promise
+    problem = scenario, start, alpha, until
 
-    def attempt(scheme: Scheme) -> tuple[Outcome, Shortfall | None]:
-        run = integrate_directly if is_top_level() else integrate
-        outcome = run(plan, scheme, scenario, start, alpha, until, promise, undecided)
-        if concrete(outcome.results["status"]) != Status.INACCURATE:
-            return outcome, None
-        error, pairs, eta_term = map(float, outcome.errors)
-        variance = float(outcome.largest_variance)
-        return outcome, Shortfall.of(error, pairs, eta_term, promise, variance)
+    def attempt(scheme: Scheme) -> tuple[tuple[dict[str, Any], Errors], Errors | None]:
+        # An eager call cannot be differentiated, whatever its adjoint.
+        chosen = replace(plan, adjoint=None) if is_top_level() else plan
+        fused = is_top_level() and fits_one_kernel(plan, scheme, *problem)
+        run = integrate_in_one_kernel if fused else integrate
+        results, errors = run(chosen, scheme, *problem, None if valid is True else valid)
+        status = concrete(results["status"])
+        refinable = status is not None and status <= Status.INACCURATE
+        return (results, errors), errors if refinable else None
 
     leaves = jax.tree.leaves((scenario, start, alpha))
     traced = any(isinstance(x, jax.core.Tracer) and concrete(x) is None for x in leaves)
     watch = watching.value if throw else None
-    variance = accuracy.largest_variance(start.Q, scenario.T)
-    outcome, used = refine(attempt, request, variance, traced, watch.lacked if watch else ())
-    settings = plan.settings(used)
+    first = request.first_scheme(accuracy.largest_variance(start.Q, scenario.T), traced)
+    first = functools.reduce(request.next_scheme, watch.earlier if watch else (), first)
+    (results, errors), used = refine(attempt, request, first)
+    settings = plan.settings(request, used)
     curve = assemble(
-        Curve, **outcome.results, scenario=scenario, start=start, until=until, settings=settings
+        Curve, **results, scenario=scenario, start=start, until=until, settings=settings
     )
     warn_of_lost_seed(scenario, start, curve.final)
     if watch:
-        watch.attach(outcome, settings, promise)
+        watch.attach(curve.status, errors, used)
         return curve
-    return report(curve, outcome, promise, throw)
+    return report(curve, errors, request, used, throw)

@@ -3,6 +3,9 @@
 On a plateau and near the learned state, an error-controlled solver lets its step grow until the
 fastest mode is on the edge of stability. Q and R still look fine, but that mode then neither
 decays nor grows, which ruins gradients and the tail of ε_g.
+
+The controller sees each step that is kept, and is never differentiated. So it also gathers what
+the estimate of the curve's error needs.
 """
 
 import functools
@@ -14,14 +17,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
-from jaxscm.dynamics.jumps import Jumps
-from jaxscm.dynamics.trail import Trail
-
-Rows = Float[Array, "K columns"]
+from jaxscm.dynamics.system import Rows, Slow
+from jaxscm.solver.multirate import Field, count_causes, first_interval
+from jaxscm.solver.propagation import Drift
+from jaxscm.solver.waypoints import Waypoints
 
 MOST_SLACK = 1e-3
 _STEPS_PER_ITERATION = 5
@@ -61,7 +64,8 @@ class ControllerState(NamedTuple):
     error_control: Any
     stiffness: _Stiffness
     chatter: Chatter
-    trail: Trail | None
+    waypoints: Waypoints | None
+    drift: Drift | None
 
 
 @functools.cache
@@ -93,13 +97,9 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     first_step: Scalar
     largest: Scalar  # Of any overlap.
     longest: Scalar | None  # Of any step.
-    jumps: Jumps | None
-    field: Callable[[Any, Rows, Any], Rows] = eqx.field(static=True)
-    eps_g: Callable[[Any, Any, Rows], Scalar] | None = eqx.field(static=True)
+    slow_tolerance: Scalar | None
     reach: float | None = eqx.field(static=True)
-    may_chatter: bool = eqx.field(static=True)
-    keeps_trail: bool = eqx.field(static=True)
-    unbatched: bool = eqx.field(static=True)
+    controls_tail: bool = eqx.field(static=True)
 
     def _error_control(self, slack: Any = 0) -> diffrax.PIDController:
         return diffrax.PIDController(self.rtol, self.atol + slack, norm=self.norm)
@@ -107,27 +107,15 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     def wrap(self, direction: Any) -> "StableController":
         return self
 
-    def init(
-        self,
-        terms: Any,
-        t0: Any,
-        t1: Any,
-        y0: Any,
-        dt0: Any,
-        args: Any,
-        func: Any,
-        error_order: Any,
-    ) -> tuple[Any, Any]:
-        first = self._error_control().init(
-            terms, t0, t1, y0, self.first_step, args, func, error_order
-        )
-        t1, control = first
-        t1 = t1 if self.jumps is None else self.jumps.shorten(t0, t1)
-        zero = jnp.zeros((), y0.dtype)
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, *rest: Any) -> Any:
+        t1, control = self._error_control().init(terms, t0, t1, y0, self.first_step, args, *rest)
+        t1 = t1 if args.jumps is None else args.jumps.shorten(t0, t1)
+        zero, system = jnp.zeros((), y0.dtype), args.system
         due_in = jnp.array(-2 * _STEPS_PER_ITERATION)  # Three iterations to begin with.
         stiffness = _Stiffness(zero, _generic_direction(y0), due_in)
-        trail = Trail.beginning(t0, y0) if self.keeps_trail else None
-        return t1, ControllerState(control, stiffness, Chatter(zero, zero), trail)
+        waypoints = None if system.is_exact else Waypoints.beginning(t0, y0)
+        drift = None if args.history is None else Drift.none(count_causes(args, t0, y0), y0)
+        return t1, ControllerState(control, stiffness, Chatter(zero, zero), waypoints, drift)
 
     def adapt_step_size(
         self,
@@ -140,42 +128,53 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         error_order: Any,
         controller_state: Any,
     ) -> tuple[Any, Any, Any, Any, Any, diffrax.RESULTS]:
-        control, stiffness, chatter, trail = controller_state
+        control, stiffness, chatter, waypoints, drift = controller_state
+        report, error = (None, y_error) if drift is None else (y_error, y_error.error)
         proposal: Any = self._error_control(chatter.slack).adapt_step_size(
-            t0, t1, y0, y1_candidate, args, y_error, error_order, control
+            t0, t1, y0, y1_candidate, args, error, error_order, control
         )
         keep, start, end, jumped, control, _ = proposal
-        y = jax.lax.stop_gradient(jnp.where(keep, y1_candidate, y0))
-        step = jax.lax.stop_gradient(end - start)
-        if trail is not None:
-            time, distance = jax.lax.stop_gradient((start, jnp.abs(y - y0).max()))
-            trail = trail.after(time, y, distance, in_place=self.unbatched)
+        t0, t1, y0, y, step, field = jax.lax.stop_gradient(
+            (t0, t1, y0, jnp.where(keep, y1_candidate, y0), end - start, args)
+        )
+        system, jumps = field.system, args.jumps
+        if jumps is not None and len(jumps.stops):
+            start, step, jumped = jumps.cross(start, step, keep)
+            stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
+        t, kept_step = jax.lax.stop_gradient(start), jnp.where(keep, t1 - t0, 0)
+        if waypoints is not None:
+            waypoints = waypoints.after(t, y, jnp.abs(y - y0).max())
+        if self.reach is not None or report is not None:
+            slow, last_radius = None if report is None else report.slow, stiffness.radius
+            stiffness = _tracked(stiffness, field, t, y, slow)
+        if report is not None:
+            middle = field.inside(t0 + kept_step / 2), (y0 + y) / 2
+            radius = jnp.maximum(last_radius, stiffness.radius)
+            moved = drift.after(system, *middle, kept_step, radius, report)
+            drift = jax.tree.map(functools.partial(jnp.where, keep), moved, drift)
+            restart = first_interval(self.slow_tolerance, field, t, y)
+            step = jnp.fmin(step, jnp.where(jumped, restart, report.longest))
         if self.longest is not None:
             step = jnp.minimum(step, self.longest)
-        if self.jumps is not None:
-            start, step, jumped = self.jumps.cross(start, step, keep)
-            stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
         if self.reach is not None:
-            stiffness = self._track(*jax.lax.stop_gradient((start, y, args, stiffness)))
-            step = jnp.minimum(step, self._cap(start, self.reach, stiffness.radius, error_order))
-            if self.eps_g is not None:
-                eps_g, error = self.eps_g(args, start, y), jnp.abs(y_error).max()
-                allowed = _TAIL * eps_g + 4 * epsilon() * jnp.abs(y).max()
-                enough = (t1 - t0) * (allowed / error) ** (1 / error_order)
+            step = jnp.minimum(step, self._cap(t, self.reach, stiffness.radius, error_order))
+            if self.controls_tail:
+                allowed = _TAIL * system.eps_g(t, y) + 4 * epsilon() * jnp.abs(y).max()
+                enough = (t1 - t0) * (allowed / jnp.abs(error).max()) ** (1 / error_order)
                 # The second term keeps noise in the rates from stalling the run.
                 tail = jax.lax.stop_gradient(jnp.fmax(enough, 2 / stiffness.radius))
                 step = jnp.minimum(step, jnp.where(stiffness.radius > 0, tail, step))
-            chatter = chatter.after(keep) if self.may_chatter else chatter
+            chatter = chatter.after(keep) if system.may_chatter else chatter
         # Divergence is usually exponential growth, which would "succeed" up to 1e308.
-        lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * start + 1e-30)
+        lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * t + 1e-30)
         result = diffrax.RESULTS.where(
             lost, diffrax.RESULTS.dt_min_reached, diffrax.RESULTS.successful
         )
-        end = start + step if self.jumps is None else self.jumps.shorten(start, start + step)
-        return keep, start, end, jumped, ControllerState(control, stiffness, chatter, trail), result
+        end = start + step if jumps is None else jumps.shorten(start, start + step)
+        state = ControllerState(control, stiffness, chatter, waypoints, drift)
+        return keep, start, end, jumped, state, result
 
     def _cap(self, t: Any, reach: float, radius: Scalar, error_order: Any) -> Scalar:
-        t = jax.lax.stop_gradient(t)
         # A run may start at rest while its derivatives relax, unseen by the error control. Steps
         # that grow with the time elapsed follow each mode for as long as it matters.
         early = 3 * self.rtol ** (1 / error_order) * (t - self.beginning + 3 / radius)
@@ -184,24 +183,26 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
             jnp.minimum(reach / radius, early), 16 * epsilon() * (t + self.first_step)
         )
 
-    def _track(self, t: Any, y: Rows, args: Any, stiffness: _Stiffness) -> _Stiffness:
-        def iterate(last: _Stiffness) -> _Stiffness:
-            # The barrier stops XLA from moving the evaluation at y out of this loop.
-            point, mode = jax.lax.optimization_barrier((y, last.mode))
-            _, image = jax.jvp(lambda y: self.field(t, y, args), (point,), (mode,))
-            radius = jnp.sqrt(jnp.sum(image * image))
-            usable = (radius > 0) & (radius < jnp.inf)
-            # The error in a growing mode piles up, so it needs accuracy and not just stability.
-            margin = jnp.where(jnp.sum(image * mode) > radius / 2, 4, 1)
-            return _Stiffness(
-                jnp.where(usable, margin * radius, 0),
-                jnp.where(usable, image / radius, last.mode),
-                last.due_in + _STEPS_PER_ITERATION,
-            )
 
-        # A loop and not a `cond`, which under vmap would run at every step.
-        stiffness = jax.lax.while_loop(lambda last: last.due_in <= 0, iterate, stiffness)
-        return stiffness._replace(due_in=stiffness.due_in - 1)
+def _tracked(last: _Stiffness, field: Field, t: Scalar, y: Rows, slow: Slow | None) -> _Stiffness:
+    def iterate(last: _Stiffness) -> _Stiffness:
+        # The barrier stops XLA from moving the evaluation at y out of this loop.
+        point, mode = jax.lax.optimization_barrier((y, last.mode))
+        rates = functools.partial(field.system.rough_rates, field.inside(t), slow=slow)
+        _, image = jax.jvp(rates, (point,), (mode,))
+        radius = jnp.sqrt(jnp.sum(image * image))
+        usable = (radius > 0) & (radius < jnp.inf)
+        # The error in a growing mode piles up, so it needs accuracy and not just stability.
+        margin = jnp.where(jnp.sum(image * mode) > radius / 2, 4, 1)
+        return _Stiffness(
+            jnp.where(usable, margin * radius, 0),
+            jnp.where(usable, image / radius, last.mode),
+            last.due_in + _STEPS_PER_ITERATION,
+        )
+
+    # A loop and not a `cond`, which under vmap would run at every step.
+    stiffness = jax.lax.while_loop(lambda last: last.due_in <= 0, iterate, last)
+    return stiffness._replace(due_in=stiffness.due_in - 1)
 
 
 def _generic_direction(y: Rows) -> Rows:

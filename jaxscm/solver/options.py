@@ -1,6 +1,6 @@
 """The integrator's options, checked and with their defaults filled in."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import diffrax
@@ -9,16 +9,10 @@ from jaxscm._inputs import Verdict, as_array, as_count, as_flag, as_positive, re
 from jaxscm._precision import by_precision, epsilon
 from jaxscm._types import Scalar
 from jaxscm.averages.methods import Scheme
-from jaxscm.averages.quartic.choice import Sobol
 from jaxscm.averages.refinement import Request
-from jaxscm.dynamics.curve import Settings
-from jaxscm.dynamics.direct import ONE_KERNEL_OPTIONS, fits_one_kernel
-from jaxscm.dynamics.scenario import Scenario
-from jaxscm.dynamics.stabilized import Stabilized6
+from jaxscm.solver.curve import Settings
 
 MAX_STEPS = 100_000
-# The error control does not see derivatives, which need Dopri8's shorter steps and higher order.
-_FOR_VALUES, _FOR_SLOPES = Stabilized6(), diffrax.Dopri8()
 
 
 @dataclass(frozen=True)
@@ -32,32 +26,13 @@ class Plan:
     max_steps: int
     trains_v: bool
     progress: bool
-    direct: bool = False  # Whether jaxscm compiles the whole program; see direct.py.
-    one_kernel: bool = False
 
-    def with_solver(self, differentiated: bool) -> "Plan":
-        return replace(self, solver=self.solver or (_FOR_SLOPES if differentiated else _FOR_VALUES))
-
-    def compiled_directly(
-        self, scenario: Scenario, scheme: Scheme, K: int, times: int, until: Scalar | None
-    ) -> "Plan":
-        explicit = isinstance(self.solver, diffrax.AbstractERK | None)
-        simple = explicit and until is None and not self.progress
-        fits = simple and fits_one_kernel(scenario, scheme, K, times)
-        return replace(self, adjoint=None, direct=True, one_kernel=fits)
-
-    @property
-    def compiler_options(self) -> dict[str, Any] | None:
-        return ONE_KERNEL_OPTIONS if self.one_kernel else None
-
-    def settings(self, used: Request) -> Settings:
-        assert used.resolution is not None
-        names = (
+    def settings(self, request: Request, used: Scheme) -> Settings:
+        solver, adjoint = (
             "automatic" if x is None else type(x).__name__ for x in (self.solver, self.adjoint)
         )
-        solver, adjoint = names
-        limits = self.rtol, self.atol, self.max_steps
-        return Settings(used.order, used.resolution, *limits, solver, adjoint, used.method)
+        limits, method = (self.rtol, self.atol, self.max_steps), request.method_in(used)
+        return Settings(used.order, used.resolution, *limits, solver, adjoint, method)
 
 
 def as_plan(
@@ -72,8 +47,8 @@ def as_plan(
     progress: Any = False,
 ) -> Plan:
     if rtol is None:
-        sampled = isinstance(request.method, Sobol)
-        rtol = by_precision(float64=1e-6 if sampled else 1e-9, float32=1e-5)
+        matching = 1e-9 if request.method is None else float(f"{request.promise / 1000:.3g}")
+        rtol = by_precision(float64=min(max(matching, 1e-9), 1e-6), float32=1e-5)
     rtol = _as_tolerance("rtol", rtol, 4.5 * epsilon())
     atol = _as_tolerance("atol", rtol / 100 if atol is None else atol, 1e-30)
     if not isinstance(solver, diffrax.AbstractAdaptiveSolver | None):

@@ -1,30 +1,16 @@
 """The result of a solve."""
 
 import dataclasses
-import enum
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxscm._inputs import concrete
+from jaxscm._status import Status
 from jaxscm.averages.quartic.choice import Method
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
-
-# A run has diverged once an overlap passes this many times the start's, the teacher's and 1.
-RUNAWAY = 1e6
-
-
-class Status(enum.IntEnum):
-    """The values of `Curve.status`."""
-
-    SUCCESS = 0  # Reached the last α, or the error given as `until`.
-    INACCURATE = 1  # Reached the end, but `truncation_error` is too large for the promise.
-    DIVERGED = 2  # An overlap grew a millionfold or became unreal, or a rate is not finite.
-    MAX_STEPS = 3  # Ran out of steps.
-    BAD_INPUT = 4  # A traced value that an eager call would have refused.
-    PENDING = 5  # A point that an unfinished sweep has yet to solve.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +34,7 @@ class Curve(eqx.Module):
         alpha, Q, R, v, eps_g: the output times and the values there.
         final: the state at which the run ended, from which another can continue.
         status: a `Status` code.
-        truncation_error: an estimate of the largest error of the averages along the curve.
+        truncation_error: an estimate of the error that comes from cutting the averages' series.
         steps: how many steps the integrator tried.
         scenario, start, until, settings: what was solved, and how.
     """

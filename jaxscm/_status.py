@@ -1,0 +1,56 @@
+"""How a computation ended, and what each ending tells the user."""
+
+import enum
+from collections.abc import Mapping
+from typing import TypeVar
+
+from jaxtyping import Array
+
+from jaxscm._differentiation import error_unless_zero
+
+Result = TypeVar("Result")
+
+# A run has diverged once an overlap passes this many times the start's, the teacher's and 1.
+RUNAWAY = 1e6
+
+
+class Status(enum.IntEnum):
+    """The values of `Curve.status`."""
+
+    SUCCESS = 0  # Reached the last α, or the error given as `until`.
+    INACCURATE = 1  # Reached the end, but may be off by more than the promise.
+    DIVERGED = 2  # The equations diverge: an overlap, or its rate, grew a millionfold.
+    MAX_STEPS = 3  # Ran out of steps.
+    BAD_INPUT = 4  # A traced value that an eager call would have refused.
+    PENDING = 5  # A point that an unfinished sweep has yet to solve.
+    NUMERICAL_FAILURE = 6  # A rate is NaN, or errors grew into overlaps that no vectors have.
+
+
+# What happened, and the remedy.
+FAILURES = {
+    Status.INACCURATE: (
+        "the averages lost accuracy",
+        "declare any kinks, or raise `resolution` or the order of `method`; a call outside jit "
+        "and vmap finds both",
+    ),
+    Status.DIVERGED: ("the run diverged", "lower eta"),
+    Status.MAX_STEPS: ("the run used up its steps", "raise max_steps"),
+    Status.BAD_INPUT: (
+        "the input is bad",
+        "look for NaN, a negative rate, alpha out of order, or overlaps that no real vectors "
+        "have; a call outside jit and vmap names the cause",
+    ),
+    Status.NUMERICAL_FAILURE: (
+        "the integration failed",
+        "lower rtol, let the start tell its units apart, and check that the activations are finite",
+    ),
+}
+
+
+def raise_at_run_time(
+    status: Array, result: Result, messages: Mapping[Status, str] | None = None
+) -> Result:
+    """Under `jit` and `vmap`: using `result` raises, unless `status` is SUCCESS."""
+    usual = {code: f"{what.capitalize()}: {remedy}." for code, (what, remedy) in FAILURES.items()}
+    chosen = usual | dict(messages or {})
+    return error_unless_zero(status, [chosen.get(code, "") for code in Status], result)

@@ -1,0 +1,215 @@
+"""The compiled core of `solve`: arrays in, a curve and its errors out, and nothing raised.
+
+One function, `_trajectory`, integrates. It is traced for values alone, for forward mode or for
+reverse mode, which differ in the adjoint and in the default solver.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optimistix
+from jaxtyping import Array, Bool, Float
+
+from jaxscm._batching import on_cpu
+from jaxscm._differentiation import in_the_faster_mode, nan_unless
+from jaxscm._precision import epsilon
+from jaxscm._status import RUNAWAY, Status
+from jaxscm._types import Scalar
+from jaxscm.averages.errors import Errors
+from jaxscm.averages.methods import Scheme
+from jaxscm.dynamics.scenario import Scenario
+from jaxscm.dynamics.state import State
+from jaxscm.dynamics.system import Rows, System, is_small
+from jaxscm.solver import fusion
+from jaxscm.solver.controller import ControllerState, StableController, stable_reach
+from jaxscm.solver.jumps import Jumps
+from jaxscm.solver.multirate import Field, History, Multirate, first_interval, rates
+from jaxscm.solver.options import Plan
+from jaxscm.solver.stabilized import Stabilized6
+from jaxscm.solver.stepper import guarded
+
+# A user's schedule may hold a feature that it does not declare, so no step may be too long.
+_LEAST_STEPS = 100
+# Reverse mode keeps this many steps, if they fit in so many numbers, and recomputes the others.
+_CHECKPOINTS, _CHECKPOINT_NUMBERS = 400, 2**25
+# A slow term's error per interval, in units of rtol. It is held to that rtol which suits the promise.
+_SLOW_TOLERANCE = 30
+_SAFETY = 2  # On an error that has been propagated.
+
+
+def _integrate(
+    plan: Plan,
+    scheme: Scheme,
+    scenario: Scenario,
+    start: State,
+    alpha: Float[Array, " time"],
+    until: Scalar | None,
+    valid: Bool[Array, ""] | None,
+) -> tuple[dict[str, Any], Errors]:
+    """The computed fields of a `Curve`, and its errors."""
+
+    def using(adjoint: diffrax.AbstractAdjoint | None) -> Any:
+        return lambda inputs: _trajectory(replace(plan, adjoint=adjoint), *inputs)
+
+    numbers = 20 * (start.Q.size + start.R.size)  # Most of them are the waypoints.
+    kept = max(8, min(_CHECKPOINTS, _CHECKPOINT_NUMBERS // numbers))
+    modes = None, diffrax.ForwardMode(), diffrax.RecursiveCheckpointAdjoint(kept)
+    run = using(plan.adjoint) if plan.adjoint else in_the_faster_mode(*map(using, modes))
+    (over_time, final), rest = run((scheme, scenario, start, alpha, until, valid))
+    reached, status, steps, errors = rest
+    usable = status != Status.BAD_INPUT
+    results = {name: nan_unless(usable & reached, x.T).T for name, x in over_time.items()}
+    results["final"] = jax.tree.map(lambda x: nan_unless(usable, x), final)
+    results |= {"alpha": alpha, "status": status, "steps": steps}
+    return results | {"truncation_error": errors.truncation}, errors
+
+
+integrate, integrate_in_one_kernel = (fusion.jit(_integrate, fused) for fused in (False, True))
+
+
+def fits_one_kernel(
+    plan: Plan, scheme: Scheme, scenario: Scenario, start: State, alpha: Any, until: Scalar | None
+) -> bool:
+    plain = isinstance(plan.solver, diffrax.AbstractERK | None) and until is None
+    small = is_small(scenario, scheme, len(start.Q)) and len(alpha) <= 4096
+    return on_cpu() and plain and small and not plan.progress
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _trajectory(
+    plan: Plan,
+    scheme: Scheme,
+    scenario: Scenario,
+    start: State,
+    alpha: Float[Array, " time"],
+    until: Scalar | None,
+    valid: Bool[Array, ""] | None,
+) -> Any:
+    """The results that have derivatives, and then the others. No adjoint means values alone."""
+    system = System.of(scenario, scheme, start, plan.trains_v)
+    t0, y0 = start.alpha, system.pack(start._symmetrized())
+    if valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.
+        t0, alpha = jnp.where(valid, t0, 0), jnp.where(valid, alpha, 0)
+    t1 = alpha[-1] if until is None else jnp.where(system.eps_g(t0, y0) > until, alpha[-1], t0)
+
+    solution = _run(plan, scheme, system, t0, t1, y0, jnp.minimum(alpha, t1), until)
+    (saved_t, [final_t]), (saved_y, [final_y]) = solution.ts, solution.ys
+    # Unreached times hold the final state for now, which keeps NaN out of the other gradients.
+    reached = jnp.isfinite(saved_t) & (alpha <= t1)
+    ys = jnp.where(reached[:, None, None], saved_y, final_y)
+    states = jax.vmap(system.unpack)(alpha, ys)
+    over_time = {"Q": states.Q, "R": states.R, "v": states.v}
+    over_time["eps_g"] = system.eps_g_along(alpha, ys)
+
+    fixed, control, t, y = jax.lax.stop_gradient(
+        (system, solution.controller_state, final_t, final_y)
+    )
+    errors = _errors(fixed, control, t, y)
+    # A run that reached `until` counts even if rounding kept the root finder from its last digits.
+    finished = solution.result == diffrax.RESULTS.successful
+    finished |= False if solution.event_mask is None else solution.event_mask
+    # The steps collapse also where the overlaps blow up in finite time, well before RUNAWAY.
+    blown_up = control.stiffness.radius > RUNAWAY * fixed.speed(t, y)
+    runaway = jnp.abs(y).max() > jnp.where(blown_up, 2, RUNAWAY) * fixed.scale(y0)
+    outcomes = [
+        (False if valid is None else ~valid, Status.BAD_INPUT),
+        (solution.result == diffrax.RESULTS.max_steps_reached, Status.MAX_STEPS),
+        (fixed.is_unreal(y), Status.NUMERICAL_FAILURE),
+        (~finished & runaway, Status.DIVERGED),
+        (~finished, Status.NUMERICAL_FAILURE),
+        (~(errors.worst <= scheme.promise), Status.INACCURATE),
+    ]
+    status = jnp.select(*map(list, zip(*outcomes, strict=True)), Status.SUCCESS)
+    final = system.unpack(final_t, final_y)
+    return (over_time, final), (reached, status, solution.stats["num_steps"], errors)
+
+
+def _errors(system: System, control: ControllerState, t: Scalar, y: Rows) -> Errors:
+    """Of the run that ended at (t, y)."""
+    path = (t[None], y[None]) if control.waypoints is None else control.waypoints.ending(t, y)
+    errors = system.errors(*path, control.chatter.slack)
+    if control.drift is not None:
+        _, largest, tail = control.drift
+        own = largest[1:].max(initial=0)
+        errors = errors._replace(
+            truncation=jnp.maximum(errors.truncation, own),
+            eta_term=_SAFETY * own,
+            extrapolation=_SAFETY * largest[0],
+            tail=_SAFETY * tail[1:].max(initial=0),
+        )
+    return Errors(*(jnp.asarray(x, y.dtype) for x in errors))
+
+
+def _run(
+    plan: Plan,
+    scheme: Scheme,
+    system: System,
+    t0: Scalar,
+    t1: Scalar,
+    y0: Rows,
+    times: Float[Array, " n"],
+    until: Scalar | None,
+) -> Any:
+    stops, blank = system.stops, system.blank_slow(y0)
+    jumps = None if stops is None else Jumps.of(stops, t0, t1)
+    field = Field(system, jumps, None if blank is None else History.empty(blank))
+    # The error control does not see derivatives, which need Dopri8's shorter steps and higher order.
+    method = plan.solver or (diffrax.Dopri8() if plan.adjoint else Stabilized6())
+    solver, slow_tolerance = guarded(method, plan.rtol, plan.atol), None
+    longest = (t1 - t0) / _LEAST_STEPS if system.may_hide_features else None
+    first_step = jnp.fmin(0.02 / system.speed(t0, y0), t1 - t0 if longest is None else longest)
+    if blank is not None:
+        rtol = jnp.clip(scheme.promise / 1000, min(1e-9, plan.rtol), plan.rtol)
+        slow_tolerance = jax.lax.stop_gradient(_SLOW_TOLERANCE * rtol / scheme.caution)
+        solver = Multirate(solver, slow_tolerance, differentiated=plan.adjoint is not None)
+        first_step = jnp.fmin(first_step, first_interval(slow_tolerance, field, t0, y0))
+    limits = t0, jnp.where(t1 > t0, first_step, 0), RUNAWAY * system.scale(y0), longest
+    controller = StableController(
+        plan.rtol,
+        plan.atol,
+        optimistix.max_norm,  # Not the mean: in a wide network, few entries may move.
+        *jax.lax.stop_gradient(limits),
+        slow_tolerance=slow_tolerance,
+        reach=stable_reach(type(method)),
+        controls_tail=isinstance(method, Stabilized6),
+    )
+    event = None
+    if until is not None:
+        newton: Any = optimistix.Newton(rtol=epsilon() ** 0.6, atol=epsilon() ** 0.6)
+        event = diffrax.Event(lambda t, y, args, **_: args.system.eps_g(t, y) / until - 1, newton)
+    forward = isinstance(plan.adjoint, diffrax.ForwardMode | None)
+    saved = diffrax.SubSaveAt(ts=times), diffrax.SubSaveAt(t1=True)
+    return diffrax.diffeqsolve(
+        diffrax.ODETerm(rates),
+        solver,
+        t0,
+        t1,
+        None,  # The controller knows the first step.
+        y0,
+        field,
+        saveat=diffrax.SaveAt(subs=saved, controller_state=True),
+        stepsize_controller=controller,
+        adjoint=_Forward(times) if forward or plan.adjoint is None else plan.adjoint,
+        event=event,
+        max_steps=plan.max_steps,
+        throw=False,
+        progress_meter=diffrax.TqdmProgressMeter() if plan.progress else diffrax.NoProgressMeter(),
+    )
+
+
+class _Forward(diffrax.ForwardMode):
+    """Leaves out diffrax's run-time checks of the output times, which have been checked before.
+
+    Those checks call back to the host, and a program with a callback cannot be cached on disk.
+    """
+
+    times: Float[Array, " time"]
+
+    def loop(self, **inputs: Any) -> Any:
+        inputs["saveat"] = eqx.tree_at(lambda at: at.subs[0].ts, inputs["saveat"], self.times)
+        return fusion.fused(diffrax.ForwardMode().loop, inputs)

@@ -1,0 +1,178 @@
+"""Evaluating a costly part of the rates only as often as it changes.
+
+The rates are f(t, y, W), where W(t, y) costs far more than the rest and changes far more slowly
+than stability lets a step grow. So W is sampled at the start of some steps, and the stages read
+the cubic through its last four samples. This is the Adams–Bashforth method for W around any solver
+for f (Gear and Wells 1984, "Multirate linear multistep methods", doi:10.1007/BF01934907).
+
+Each new sample shows how far off the cubic was, which sets the time to the next one. The
+controller also adds those errors up along the run; see `propagation.py`.
+"""
+
+from typing import Any, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxscm._types import Scalar
+from jaxscm.dynamics.system import Rows, Slow, System
+from jaxscm.solver.jumps import Jumps
+
+_SAMPLES = 4
+_MEAN_ERROR = 0.35  # Over an interval, as a part of the error at its end.
+_GROWTH = 2.5  # Of an interval over the one before.
+
+
+class History(NamedTuple):
+    """Newton's form of the polynomial through the last `count` samples, the newest first."""
+
+    times: Float[Array, " samples"]
+    differences: Float[Array, "samples *slow"]
+    count: Int[Array, ""]
+
+    @classmethod
+    def empty(cls, blank: Slow) -> "History":
+        return cls(jnp.zeros(_SAMPLES), jnp.stack([blank] * _SAMPLES), jnp.zeros((), int))
+
+    def at(self, t: Scalar) -> Slow:
+        value = self.differences[-1]
+        for n in reversed(range(_SAMPLES - 1)):
+            value = self.differences[n] + (t - self.times[n]) * value
+        return value
+
+    def extended(self, t: Scalar, value: Slow) -> "History":
+        differences = [value]
+        for n in range(_SAMPLES - 1):
+            known = n < self.count
+            span = jnp.where(known, t - self.times[n], 1)
+            differences.append(jnp.where(known, (differences[n] - self.differences[n]) / span, 0))
+        count = jnp.minimum(self.count + 1, _SAMPLES)
+        return History(jnp.append(t, self.times[:-1]), jnp.stack(differences), count)
+
+
+class Field(NamedTuple):
+    """The `args` of diffrax."""
+
+    system: System
+    jumps: Jumps | None
+    history: History | None  # None if no term is slow.
+
+    def inside(self, t: Scalar) -> Scalar:
+        return t if self.jumps is None else self.jumps.inside(t)
+
+
+@jax.jit  # diffrax traces this many times over; jit makes all but the first a cache hit.
+def rates(t: Scalar, y: Rows, field: Field) -> Rows:
+    slow = None if field.history is None else field.history.at(t)
+    return field.system.rates(field.inside(t), y, slow)
+
+
+class StepReport(NamedTuple):
+    """What the controller gets in place of the solver's plain error."""
+
+    error: Rows
+    longest: Scalar  # Of the next step.
+    slow: Slow  # In the middle of this step.
+    slow_errors: Float[Array, "causes *slow"]  # The extrapolation's, and then the term's own.
+
+
+class _Sampled(NamedTuple):
+    history: History
+    errors: Float[Array, "causes *slow"]
+    interval: Scalar  # How far the errors so far allow the polynomial to reach.
+    last_step: Scalar
+
+
+class Multirate(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):
+    """Keeps the error that one interval adds to y below `tolerance`.
+
+    The error control does not see derivatives, so a `differentiated` run samples at every step.
+    """
+
+    solver: diffrax.AbstractSolver
+    tolerance: Scalar
+    differentiated: bool = eqx.field(static=True)
+
+    term_structure = diffrax.AbstractTerm
+
+    @property
+    def interpolation_cls(self) -> Any:  # type: ignore[override]
+        return self.solver.interpolation_cls
+
+    def error_order(self, terms: Any) -> Any:
+        return self.solver.error_order(terms)
+
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+        return self.solver.func(terms, t0, y0, args)
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
+        errors = jnp.zeros((count_causes(args, t0, y0), *args.history.differences.shape[1:]))
+        zero = jnp.zeros(())
+        return self.solver.init(terms, t0, t1, y0, args), _Sampled(args.history, errors, zero, zero)
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> Any:
+        inner, sampled = solver_state
+        step, (newest, before, *_) = jax.lax.stop_gradient((t1 - t0, list(sampled.history.times)))
+        reach = jnp.minimum(sampled.interval, _GROWTH * (newest - before))
+        # A step that has to shrink has met something that the polynomial cannot know of.
+        due = made_jump | (t1 - newest > reach) | (step < sampled.last_step / 2)
+        due |= sampled.history.count < _SAMPLES
+        # W has a corner where the rates jump, so the older samples are of no use.
+        history = sampled.history._replace(count=jnp.where(made_jump, 0, sampled.history.count))
+
+        def resample() -> _Sampled:
+            return self._resampled(sampled._replace(history=history), args, t0, y0)
+
+        sampled = (
+            resample() if self.differentiated else jax.lax.cond(due, resample, lambda: sampled)
+        )
+        changed = jnp.asarray(self.differentiated) | due
+        field = args._replace(history=sampled.history)
+        y1, error, dense, inner, result = self.solver.step(terms, t0, t1, y0, field, inner, changed)
+
+        elapsed = t1 - sampled.history.times[0]
+        report = StepReport(
+            jnp.where(step > 1.5 * sampled.interval, jnp.inf, error),
+            jnp.minimum(sampled.interval, _GROWTH * elapsed),
+            sampled.history.at((t0 + t1) / 2),
+            sampled.errors,
+        )
+        state = inner, sampled._replace(last_step=step)
+        return y1, jax.lax.stop_gradient(report), dense, state, result
+
+    def _resampled(self, last: _Sampled, field: Field, t: Scalar, y: Rows) -> _Sampled:
+        value, own_errors = _sample(field.system, field.inside(t), y)
+        history = last.history.extended(t, value)
+        old, field, t, y, value = jax.lax.stop_gradient((last.history, field, t, y, value))
+        system, elapsed, inside = field.system, t - old.times[0], field.inside(t)
+        missed = jnp.where(old.count > 0, _MEAN_ERROR * (value - old.at(t)), 0)
+        error = elapsed * jax.jvp(lambda W: system.rates(inside, y, W), [value], [missed])[1]
+
+        def allowed(size: Scalar) -> Scalar:
+            return 0.85 * elapsed * (self.tolerance / size) ** (1 / (old.count + 1))
+
+        absolute = allowed(jnp.max(jnp.abs(error) / jnp.maximum(jnp.abs(y), 1)))
+        relative = allowed(system.relative_error(t, y, error, system.rounding(y) / self.tolerance))
+        # Noise in the samples must not stall the run.
+        shortest = 0.3 / system.speed(inside, y)
+        interval = jnp.fmin(absolute, jnp.fmax(relative, shortest))
+        interval = jnp.where(old.count > 0, interval, first_interval(self.tolerance, field, t, y))
+        errors = jnp.concatenate([missed[None], jax.lax.stop_gradient(own_errors)])
+        return _Sampled(history, errors, interval, last.last_step)
+
+
+def first_interval(tolerance: Scalar, field: Field, t: Scalar, y: Rows) -> Scalar:
+    """For a single sample, whose error grows with the square of the time."""
+    return 4 * jnp.sqrt(tolerance) / field.system.speed(field.inside(t), y)
+
+
+def count_causes(field: Field, t: Scalar, y: Rows) -> int:
+    return 1 + len(jax.eval_shape(_sample, field.system, t, y).errors)
+
+
+_sample = jax.jit(System.slow)

@@ -1,0 +1,46 @@
+"""Telling the user about a run that went wrong."""
+
+import equinox as eqx
+
+from jaxscm._errors import AccuracyWarning, SolveError, warn
+from jaxscm._inputs import concrete
+from jaxscm._status import FAILURES, RUNAWAY, Status, raise_at_run_time
+from jaxscm.averages.errors import Errors
+from jaxscm.averages.methods import Scheme
+from jaxscm.averages.refinement import Request
+from jaxscm.schedules.custom import Schedule
+from jaxscm.solver.curve import Curve
+
+
+def report(curve: Curve, errors: Errors, request: Request, used: Scheme, throw: bool) -> Curve:
+    """Raise or warn as `curve.status` requires; under `jit` and `vmap`, at run time."""
+    if (code := concrete(curve.status)) is None:
+        # Only results pass through the check, so that using any of them triggers it.
+        def results(curve: Curve) -> tuple[object, ...]:
+            return curve.Q, curve.R, curve.v, curve.eps_g, curve.final, curve.status
+
+        checked = raise_at_run_time(curve.status, results(curve)) if throw else results(curve)
+        return eqx.tree_at(results, curve, checked)
+    if (status := Status(int(code))) == Status.SUCCESS:
+        return curve
+    cause = request.likely_cause(used, errors)
+    if isinstance(curve.scenario.eta, Schedule):
+        cause += " If eta has jumps, declare them with Schedule(fn, jumps=[...])."
+    # The averages are always rough at the norms of a runaway, which says nothing of its cause.
+    rough = used.order is None and errors.truncation > request.promise and errors.variance < RUNAWAY
+    if throw and status != Status.INACCURATE:
+        what, remedy = FAILURES[status]
+        alpha, largest = concrete(curve.final.alpha), concrete(curve.final.Q.max())
+        raise SolveError(
+            f"{what.capitalize()} at α = {alpha:.6g}, after {int(curve.steps):,} steps, where Q "
+            f"reaches {largest:.3g}; {remedy}, or pass throw=False for the part that it reached."
+            + (f" {cause}" if rough else ""),
+            curve,
+        )
+    if rough or status == Status.INACCURATE:
+        warn(
+            f"This curve may be off by more than {request.promise:.0e}: its truncation_error is "
+            f"{float(errors.truncation):.1e}. {cause}",
+            AccuracyWarning,
+        )
+    return curve
