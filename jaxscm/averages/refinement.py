@@ -56,7 +56,7 @@ class Request:
         return self.pair_share * min(self.promise, self._pair_promise)
 
     @property
-    def _chooses_order(self) -> bool:
+    def chooses_order(self) -> bool:
         return isinstance(self.method, PairSeries) and self.method.order is None
 
     def method_in(self, scheme: Scheme) -> Method | None:
@@ -65,15 +65,19 @@ class Request:
             return replace(self.method, order=scheme.eta_term.order)
         return self.method
 
-    def first_scheme(self, variance: float | None, traced: bool = False) -> Scheme:
-        """A guess from the largest variance, which is None if it is not known."""
-        grid = accuracy.grid_for_detail(self.activations, variance)
+    def first_scheme(
+        self, variance: float | None, traced: bool = False, amplification: float = 2
+    ) -> Scheme:
+        """A guess from the largest variance, which is None if it is not known.
+
+        `amplification` is the error of the result over that of the η² term.
+        """
+        grid, method = accuracy.grid_for_detail(self.activations, variance), self.method
+        if self.chooses_order:
+            aim = self.promise / amplification / (10 if traced else 1)
+            method = PairSeries(orders.first_order(self.activations, variance, aim, self.shape))
         if traced and variance is not None:
             variance *= 2  # There is no second try, and a student may outgrow its teacher.
-        method = self.method
-        if self._chooses_order:
-            order = orders.first_order(self.activations, variance, self.promise, self.shape)
-            method = PairSeries(order)
         term = None if method is None else term_for(method, self.activations, grid)
         resolution = self.resolution or self._resolution_for(variance)
         return Scheme.of(resolution, self.order, term, self.promise)
@@ -114,7 +118,7 @@ class Request:
     def _next_term(self, tried: Scheme, errors: Errors) -> AnyTerm | None:
         tail = 0 if len(self.activations[0].kinks) else errors.tail / _TAIL
         term, excess = tried.eta_term, max(errors.eta_term, tail) / self.promise
-        if not self._chooses_order or excess <= 1 or self._has_undeclared_kink():
+        if not self.chooses_order or excess <= 1 or self._has_undeclared_kink():
             return term
         assert isinstance(term, SeriesTerm)
         order = orders.next_order(self.activations, errors.variance, term.order, excess, self.shape)

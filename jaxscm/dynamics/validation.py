@@ -5,10 +5,20 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxscm._inputs import Verdict, all_of, as_floats, is_semidefinite, is_symmetric, require
+from jaxscm._inputs import (
+    Verdict,
+    all_of,
+    as_floats,
+    concrete,
+    is_semidefinite,
+    is_symmetric,
+    require,
+)
 from jaxscm._modules import check_once
 from jaxscm.averages.accuracy import as_order, as_resolution
+from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic.choice import as_method, choose
+from jaxscm.averages.quartic.orders import amplification
 from jaxscm.averages.refinement import Request
 from jaxscm.dynamics.scenario import RATES, Scenario, check_scenario, check_teacher_v
 from jaxscm.dynamics.state import State, check_state, covariance
@@ -119,3 +129,15 @@ def as_request(
     chosen = choose(method, activations[:1], activations[1:], K + M) if eta_term else None
     order, resolution = as_order(order), as_resolution(resolution)
     return Request(activations, order, resolution, chosen, (K, M))
+
+
+def scheme_for_curve(
+    request: Request, scenario: Scenario, start: State, variance: float | None, traced: bool
+) -> Scheme:
+    """The first guess for a whole run, which amplifies errors more the larger η is."""
+    if not request.chooses_order:
+        return request.first_scheme(variance, traced)
+    eta, v = None if callable(scenario.eta) else concrete(scenario.eta), concrete(start.v)
+    felt = None if eta is None else float(eta * (1 if v is None else np.mean(v * v)))
+    factor = amplification(scenario.student, variance, len(start.Q), felt)
+    return request.first_scheme(variance, traced, factor)

@@ -37,9 +37,10 @@ from jaxscm.solver.stepper import guarded
 _LEAST_STEPS = 100
 # Reverse mode keeps this many steps, if they fit in so many numbers, and recomputes the others.
 _CHECKPOINTS, _CHECKPOINT_NUMBERS = 400, 2**25
-# A slow term's error per interval, in units of rtol. It is held to that rtol which suits the promise.
+# A slow term's error per interval over rtol, or over the rtol that suits the promise if less.
 _SLOW_TOLERANCE = 30
-_SAFETY = 2  # On an error that has been propagated.
+# On an error that has been propagated. The guess at a series' remainder is seldom too low by more.
+_SAFETY = 2.5
 
 
 def _integrate(
@@ -140,7 +141,7 @@ def _errors(system: System, control: ControllerState, t: Scalar, y: Rows) -> Err
             truncation=jnp.maximum(errors.truncation, own),
             eta_term=_SAFETY * own,
             extrapolation=_SAFETY * largest[0],
-            tail=_SAFETY * tail[1:].max(initial=0),
+            tail=tail[1:].max(initial=0),
         )
     return Errors(*(jnp.asarray(x, y.dtype) for x in errors))
 
@@ -158,7 +159,7 @@ def _run(
     stops, blank = system.stops, system.blank_slow(y0)
     jumps = None if stops is None else Jumps.of(stops, t0, t1)
     field = Field(system, jumps, None if blank is None else History.empty(blank))
-    # The error control does not see derivatives, which need Dopri8's shorter steps and higher order.
+    # The error control does not see derivatives, so they get Dopri8's shorter, more exact steps.
     method = plan.solver or (diffrax.Dopri8() if plan.adjoint else Stabilized6())
     solver, slow_tolerance = guarded(method, plan.rtol, plan.atol), None
     longest = (t1 - t0) / _LEAST_STEPS if system.may_hide_features else None

@@ -18,7 +18,13 @@ from jaxscm.averages.refinement import refine
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.seeds import warn_of_lost_seed
 from jaxscm.dynamics.state import State
-from jaxscm.dynamics.validation import as_request, as_times, check_problem, check_schedule
+from jaxscm.dynamics.validation import (
+    as_request,
+    as_times,
+    check_problem,
+    check_schedule,
+    scheme_for_curve,
+)
 from jaxscm.solver.curve import Curve
 from jaxscm.solver.integration import fits_one_kernel, integrate, integrate_in_one_kernel
 from jaxscm.solver.options import MAX_STEPS, as_error_level, as_plan
@@ -104,7 +110,8 @@ def solve(
     leaves = jax.tree.leaves((scenario, start, alpha))
     traced = any(isinstance(x, jax.core.Tracer) and concrete(x) is None for x in leaves)
     watch = watching.value if throw else None
-    first = request.first_scheme(accuracy.largest_variance(start.Q, scenario.T), traced)
+    variance = accuracy.largest_variance(start.Q, scenario.T)
+    first = scheme_for_curve(request, scenario, start, variance, traced)
     first = functools.reduce(request.next_scheme, watch.earlier if watch else (), first)
     (results, errors), used = refine(attempt, request, first)
     settings = plan.settings(request, used)

@@ -13,7 +13,12 @@ from jaxscm.averages.methods import Scheme
 from jaxscm.averages.refinement import Request
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
-from jaxscm.dynamics.validation import as_request, check_shapes, require_small_result
+from jaxscm.dynamics.validation import (
+    as_request,
+    check_shapes,
+    require_small_result,
+    scheme_for_curve,
+)
 from jaxscm.solver.options import MAX_STEPS, Plan, as_plan
 from jaxscm.storage.tables import Layout, Table, bytes_per_point
 from jaxscm.sweeps.chunk import Recipe
@@ -69,8 +74,12 @@ def survey(
     largest = np.maximum(samples.start.Q.max(axis=(1, 2)), samples.scenario.T.max(axis=(1, 2)))
     largest = np.nan_to_num(largest, posinf=0)
     variance = float(largest.max() if outputs.wrt else np.median(largest))  # Slopes are unchecked.
-    asked = [_request(*samples.at(n), outputs, options) for n in {0, len(spread) // 2, -1}]
-    tries = [request.first_scheme(variance) for request in asked]
+    three = [samples.at(n) for n in {0, len(spread) // 2, -1}]
+    asked = [_request(*problem, outputs, options) for problem in three]
+    tries = [
+        scheme_for_curve(request, *problem, variance, traced=False)
+        for request, problem in zip(asked, three, strict=True)
+    ]
     n = max(range(len(tries)), key=lambda n: _effort(tries[n]))
 
     integrator = {

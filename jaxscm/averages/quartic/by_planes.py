@@ -32,8 +32,6 @@ Terms = Float[Array, "terms I"]
 
 _VALUES: Part = 0
 _SLOPES: Part = 1
-# From one block to the next, for a remainder like order^(-1/2): two jumps at the same place.
-_SLOWEST_RATIO = 2**-0.25
 # Up to this many, as for K = M = 2, evaluating ReLU's term in every stage is the faster way.
 _FEW_QUADRUPLES = 30
 
@@ -48,7 +46,7 @@ class ByPlanes(abc.ABC):
         """Of each F with the weighted sum of all G. `same` says that F is of one field twice."""
 
     @abc.abstractmethod
-    def _remainder(self, terms: Terms) -> Float[Array, "guesses I"]:
+    def _remainder(self, terms: Terms, F: Any, G: Any) -> Float[Array, "guesses I"]:
         """What the terms leave out."""
 
     @abc.abstractmethod
@@ -97,7 +95,9 @@ class ByPlanes(abc.ABC):
         by_kind = jnp.concatenate([summed_rows(rows, same) for same, rows in kinds.items()])
         terms = by_kind[np.argsort(np.concatenate(list(kinds.values())))].T
         value = slopes * square + symmetric_from_upper(terms.sum(axis=0), K)
-        errors = symmetric_from_upper(self._remainder(jax.lax.stop_gradient(terms)), K)
+        errors = symmetric_from_upper(
+            self._remainder(*jax.lax.stop_gradient((terms, F[1], G[1]))), K
+        )
         return Estimate(alike_for_equal_units(value, C[:K, :K]), errors)
 
     def single(self, g: Sequence[AbstractActivation], C: Array, means: Scalar) -> Scalar:
@@ -122,17 +122,8 @@ class SeriesTerm(ByPlanes):
             return contraction.covariances_on_a_line(F, weights[:, None, None] * G, A)
         return full_dot(contraction.covariances(F, G, A), weights)
 
-    def _remainder(self, terms: Terms) -> Float[Array, "guesses I"]:
-        """Continues the last two blocks of degrees as a geometric series.
-
-        Each block ends about √2 times as high as it begins. That is exact for terms that fall like
-        a power of the degree, as at a kink, and errs on the safe side for those that fall faster.
-        """
-        middle = 2 * int(self.order / 8**0.5)
-        first = 2 * (middle**2 // (2 * self.order))
-        before, last = terms[first:middle].sum(axis=0), terms[middle:].sum(axis=0)
-        ratio = jnp.fmin(jnp.abs(last).max() / jnp.abs(before).max(), _SLOWEST_RATIO)
-        return last[None] * ratio / (1 - ratio)
+    def _remainder(self, terms: Terms, F: Any, G: Any) -> Float[Array, "guesses I"]:
+        return contraction.remainder(terms, F, G)[None]
 
     def is_slow(self, K: int, L: int) -> bool:
         return True
@@ -141,7 +132,7 @@ class SeriesTerm(ByPlanes):
         return plane_coefficients.nodes(f, g, self._grid(f, g))
 
     def _quadruple_size(self) -> int:
-        return self.order**2
+        return 4 * self.order**2
 
 
 @dataclass(frozen=True)
@@ -159,7 +150,7 @@ class TwoSlopesTerm(ByPlanes):
         each = jax.vmap(two_slopes.covariance_on_a_line) if same else two_slopes.covariances
         return jnp.sum(each(F, G, A.reshape(-1, 2, 2)).reshape(1, *A.shape[:2]) * weights, axis=-1)
 
-    def _remainder(self, terms: Terms) -> Float[Array, "guesses I"]:
+    def _remainder(self, terms: Terms, F: Any, G: Any) -> Float[Array, "guesses I"]:
         return terms[:0]
 
     def is_slow(self, K: int, L: int) -> bool:

@@ -32,7 +32,7 @@ class PairSeries:
         order: the number of degrees to keep, an even number. By default it is chosen to meet
             `tolerance`, and an eager call raises it if need be.
         tolerance: the absolute error that a curve may have without a warning: 1e-4, or 1e-3 for a
-            student whose slope jumps.
+            student whose slope jumps and for K + M > 32.
     """
 
     order: int | None = None
@@ -150,12 +150,13 @@ def choose(
         )
     if isinstance(method, ClosedForm):
         return method
-    return dataclasses.replace(method, tolerance=method.tolerance or _within_reach(students))
+    return dataclasses.replace(method, tolerance=method.tolerance or _within_reach(students, units))
 
 
-def _within_reach(students: Sequence[AbstractActivation]) -> float:
-    """A jump in g′ slows the series to a low power of the order."""
-    return by_precision(float64=1e-3 if any(map(may_have_corner, students)) else 1e-4, float32=1e-2)
+def _within_reach(students: Sequence[AbstractActivation], units: int) -> float:
+    """A jump in g′ slows the series to a low power of the order, and width makes it costly."""
+    hard = units > 32 or any(map(may_have_corner, students))
+    return by_precision(float64=1e-3 if hard else 1e-4, float32=1e-2)
 
 
 def _closed_form(activations: Sequence[AbstractActivation]) -> ErfTerm | TwoSlopesTerm | None:

@@ -17,11 +17,13 @@ from jaxtyping import Array, Float, Int
 from scipy.special import comb
 
 from jaxscm._elementary import powers
-from jaxscm._precision import FULL
-from jaxscm.averages.quartic.planes import align, product, rotation
+from jaxscm._precision import FULL, full_dot
+from jaxscm.averages.quartic.planes import align, product
 
 Degrees = Float[Array, "order 2 half items"]
 Couplings = Float[Array, "2 2 items"]
+
+_BLOCK = 0.8  # Where a block of degrees begins, over where it ends.
 
 
 def covariances(
@@ -31,12 +33,11 @@ def covariances(
 
     The order must be even.
     """
-    aligned = jax.vmap(align)(A.reshape(-1, 2, 2))
-    first, second = jax.vmap(rotation)(aligned.first), jax.vmap(rotation)(aligned.second)
+    first, strengths, second = jax.vmap(align)(A.reshape(-1, 2, 2))
     turned = jax.vmap(lambda U, A, V: product(product(U.T, A), V), out_axes=-1)(
         first, A.reshape(-1, 2, 2), second
     )
-    diagonal = np.eye(2)[..., None] * aligned.strengths.T + turned - jax.lax.stop_gradient(turned)
+    diagonal = np.eye(2)[..., None] * strengths.T + turned - jax.lax.stop_gradient(turned)
     F = _rotated(_polar(F)[..., None], first.reshape(A.shape))
     G = _rotated(_polar(G)[..., None, :], second.reshape(A.shape))
     return _overlap(F, G, diagonal).reshape(-1, *A.shape[:2])
@@ -58,8 +59,33 @@ def covariances_on_a_line(
     row += fixed / jnp.maximum(jnp.linalg.norm(fixed, axis=-1, keepdims=True), 1) - fixed
     first, second = (powers(row[..., axis, None], np.arange(order)) for axis in (0, 1))
     terms = jnp.einsum("ijp,jpq,ijq->ipq", first, G, second, precision=FULL) * spread
-    # Row n of the gathered terms holds all (p, q) with p + q = n, and zeros for the rest.
-    return terms[:, q, (p - q) % order].sum(axis=-1).T
+    return _by_degree(terms).T
+
+
+def remainder(
+    terms: Float[Array, "order I"], F: Float[Array, "I p q"], G: Float[Array, "J p q"]
+) -> Float[Array, " I"]:
+    """A guess at the degrees that are left out: the last blocks, continued as a geometric series.
+
+    Each block ends a fixed factor higher than it begins. The guess is then exact for terms that
+    fall like a power of the degree, as at a kink, and too large for those that fall faster. The
+    terms may just be changing sign, so it also consults the block before, and the bound ‖F_n‖ ‖G_n‖.
+    """
+    half = len(terms) // 2  # Degrees count in twos, since symmetry often cancels the odd ones.
+    above = np.clip(np.arange(1, half + 1) - half * _BLOCK ** np.array([[2], [1]]), 0, 1)
+    blocks = np.repeat([above[0] - above[1], above[1]], 2, axis=1)
+    bound = jnp.sqrt(_by_degree((F * F).sum(axis=0)) * _by_degree((G * G).sum(axis=0)))
+    sizes = full_dot(blocks, jnp.stack([jnp.abs(terms).max(axis=1), bound], axis=1))
+    # The slowest remainder, like order^(-1/2), comes from two jumps at the same place.
+    ratio = jnp.fmin(jnp.fmax(*(sizes[1] / sizes[0])), _BLOCK**0.5)
+    before, last = full_dot(blocks, terms) * jnp.stack([ratio, 1])[:, None]
+    return jnp.where(abs(before).max() > abs(last).max(), before, last) * ratio / (1 - ratio)
+
+
+def _by_degree(terms: Float[Array, "*items p q"]) -> Float[Array, "*items order"]:
+    """The sums over p + q = n."""
+    n, p = np.indices(terms.shape[-2:])
+    return jnp.sum(terms[..., p, np.maximum(n - p, 0)] * (p <= n), axis=-1)
 
 
 @functools.lru_cache(maxsize=8)
@@ -156,7 +182,9 @@ def _damping_jvp(*_: Any) -> Any:
 
 def _total(terms: Degrees) -> Float[Array, "order items"]:
     """As a product with ones, which is several times faster than XLA's sum."""
-    return jnp.einsum("nph,nphi->ni", jnp.ones(terms.shape[:3]), terms, precision=FULL)
+    order = len(terms)
+    ones = jnp.ones((order, 1, order))
+    return jnp.matmul(ones, terms.reshape(order, order, -1), precision=FULL)[:, 0]
 
 
 def _derivative(G: Degrees, axis: int) -> Degrees:

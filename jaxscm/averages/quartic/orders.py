@@ -1,4 +1,8 @@
-"""Guessing the order of the pair series. Each guess is checked, so a bad one only costs time."""
+"""Guessing the order of the pair series. Each guess is checked, so a bad one only costs time.
+
+The series converges most slowly when all four fields are equal, and there it is one-dimensional.
+Its remainder, times how much the result amplifies an error, is held to the tolerance.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +13,20 @@ from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import sample
 from jaxscm.averages.grids import even_rule
 from jaxscm.averages.hermite import projection
+from jaxscm.averages.quartic.term import quadruples
 
-# Few rungs, since each is a separate compilation.
-_LADDER = (12, 16, 24, 32, 48, 64, 96, 128, 192)
-_TOP_WITH_KINKS = 64
-_BLIND = 48  # Taken when nothing can be inspected.
-_MOST_WORK = 1.1e10  # Quadruples × order³, which allows order 128 up to K + M = 12.
+# Few rungs, since each is a separate compilation. Below 12, and below 32 at a kink, the terms are
+# too irregular to show their remainder.
+_LADDER = (12, 16, 20, 24, 32, 48, 64, 96, 128, 192)
+_WITH_KINKS = (32, 48, 64, 96, 128)
+_BLIND = 48  # Taken when the activations cannot be inspected.
+_USUAL_VARIANCE = 1.5  # Taken when the norms are traced.
+_TERMS = 256
+# Quadruples × order³. These allow order 128 up to K + M = 12 and 20 at 64; and a guess, which may
+# be far too cautious, 96 up to K + M = 8 and 12 at 64.
+_MOST_WORK, _MOST_GUESSED_WORK = 1.1e10, 1e9
+# How near η is taken to be to its critical value, at most, and if it is not known.
+_HIGHEST_LOAD, _UNKNOWN_LOAD = 0.9, 0.85
 
 
 def first_order(
@@ -23,14 +35,11 @@ def first_order(
     tolerance: float,
     shape: tuple[int, int],
 ) -> int:
-    """From the series' tail when all four fields are equal, where it converges most slowly."""
-    rungs = _rungs(activations, shape[0] ** 2 * sum(shape) ** 2 // 4, _LADDER[-2])
-    if len(activations[0].kinks):
-        return min(32, rungs[-1])
-    terms = None if variance is None else _terms(activations, variance)
-    if terms is None:
-        return min(_BLIND if tolerance >= 1e-5 else 2 * _BLIND, rungs[-1])
-    return next((rung for rung in rungs if terms[rung:].sum() < tolerance / 2), rungs[-1])
+    rungs = _rungs(activations, shape, _MOST_GUESSED_WORK, 96)
+    remainders = _remainders(activations, _USUAL_VARIANCE if variance is None else variance)
+    if remainders is None:
+        return min(_BLIND if tolerance >= 1e-8 else 2 * _BLIND, rungs[-1])
+    return next((rung for rung in rungs if remainders[rung] < tolerance), rungs[-1])
 
 
 def next_order(
@@ -40,29 +49,51 @@ def next_order(
     excess: float,
     shape: tuple[int, int],
 ) -> int:
-    """For an error that is `excess` times too large. Doubling the order gains about 30 times."""
-    # The last rung is costly, so it is tried only where it can succeed.
-    rungs = _rungs(
-        activations, shape[0] ** 2 * sum(shape) ** 2 // 4, _LADDER[-1 if excess < 30 else -2]
+    """The order that removes an error `excess` times too large, so that one more try is enough."""
+    rungs = _rungs(activations, shape, _MOST_WORK, _LADDER[-1])
+    remainders = _remainders(activations, variance if variance < 1e6 else 1e6)
+    if remainders is None or not remainders[order] > 1e-14:
+        remainders = (1.0 + np.arange(_TERMS)) ** -4
+    enough = [n for n in rungs if n > order and remainders[n] < remainders[order] / (1.5 * excess)]
+    # The last rung is costly, so it is tried only where it should succeed.
+    return enough[0] if enough else max(order, min(rungs[-1], _LADDER[-2]))
+
+
+def amplification(
+    student: AbstractActivation, variance: float | None, K: int, eta: float | None
+) -> float:
+    """Roughly a curve's error over the series' remainder. It soars as η nears its critical value.
+
+    That value is taken for K orthogonal teachers, and the law is a fit to tanh and erf, K = 2 to 8.
+    """
+    z, weights = even_rule(_TERMS)
+    samples = sample(student, math.sqrt(variance or _USUAL_VARIANCE) * z)
+    load = _UNKNOWN_LOAD
+    if eta is not None and samples is not None:
+        with np.errstate(all="ignore"):
+            m2, m4 = (weights @ samples[1] ** n for n in (2, 4))
+            load = np.fmin(eta * (m4 + (K - 1) * m2 * m2) / (2 * m2), _HIGHEST_LOAD)
+    return float(10 ** (4.7 * max(load, 0) ** 1.5 - 1))
+
+
+def _rungs(
+    activations: Sequence[AbstractActivation], shape: tuple[int, int], work: float, top: int
+) -> list[int]:
+    ladder, count = (
+        _WITH_KINKS if len(activations[0].kinks) else _LADDER,
+        quadruples(shape[0], sum(shape)),
     )
-    wanted = order * 2 ** math.log(excess, 30) if 1 < excess < math.inf else order + 1
-    return max(order, next((rung for rung in rungs if rung >= wanted), rungs[-1]))
+    return [n for n in ladder if n <= top and count * n**3 <= work] or [_LADDER[0]]
 
 
-def _rungs(activations: Sequence[AbstractActivation], quadruples: int, top: int) -> list[int]:
-    top = _TOP_WITH_KINKS if len(activations[0].kinks) else top
-    return [n for n in _LADDER if n <= 24 or (n <= top and quadruples * n**3 <= _MOST_WORK)]
-
-
-def _terms(activations: Sequence[AbstractActivation], variance: float) -> np.ndarray | None:
-    """|F_n G_n|, for F = g′² and the worst G = g²."""
-    top = 2 * _LADDER[-2]
-    x = math.sqrt(variance) * even_rule(top)[0]
+def _remainders(activations: Sequence[AbstractActivation], variance: float) -> np.ndarray | None:
+    """Σ_{n ≥ order} |F_n G_n| for each order, with F = g′² and the worst G = g²."""
+    x = math.sqrt(variance) * even_rule(_TERMS)[0]
     samples = [values for g in activations if (values := sample(g, x)) is not None]
     if len(samples) < len(activations):
         return None
     squares = np.nan_to_num([samples[0][1], *(value for value, _ in samples)]).clip(-1e70, 1e70)
-    sizes = np.abs(squares**2 @ projection(top, top).T)
+    sizes = np.abs(squares**2 @ projection(_TERMS, _TERMS).T)
     # Terms that vanish by parity do so only while the fields are equal.
     F, *G = np.maximum(sizes[:, 1:], sizes[:, :-1]) / 2**0.5
-    return F * np.max(G, axis=0)
+    return np.cumsum((F * np.max(G, axis=0))[::-1])[::-1]

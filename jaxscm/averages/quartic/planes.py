@@ -45,23 +45,33 @@ def product(a: Matrix, b: Matrix) -> Matrix:
 
 
 class Alignment(NamedTuple):
-    """A coupling as rotation(first) @ diag(strengths) @ rotation(second).T."""
+    """A coupling as first @ diag(strengths) @ second.T, with two rotations."""
 
-    first: Scalar
+    first: Matrix
     strengths: Float[Array, " 2"]  # Ordered by size; the second may be negative.
-    second: Scalar
+    second: Matrix
 
 
 def align(A: Matrix) -> Alignment:
-    """The singular value decomposition. It is not differentiable, so it passes on no gradient."""
+    """The singular value decomposition. It is not differentiable, so it passes on no gradient.
+
+    A is a rotation plus a reflection, each times a length. `first` turns by the mean of their two
+    angles. No angle is computed, since a CPU does not vectorise the trigonometric functions.
+    """
     (a, b), (c, d) = jax.lax.stop_gradient(A)
-    turn, mirror = jnp.arctan2(c - b, a + d), jnp.arctan2(c + b, a - d)
-    turned, mirrored = (jnp.sqrt(x * x + y * y) / 2 for x, y in ((c - b, a + d), (c + b, a - d)))
+    turned, turn = _length_and_rotation(a + d, c - b)
+    mirrored, mirror = _length_and_rotation(a - d, c + b)
+    cos, sin = product(mirror, turn)[:, 0]
+    halved = jnp.where(cos > 0, 1 + cos, sin), jnp.where(cos > 0, sin, 1 - cos)
+    first = _length_and_rotation(*halved)[1]
     # Only a trial step or rounding puts a correlation past 1.
-    strengths = jnp.clip(jnp.stack([turned + mirrored, turned - mirrored]), -1, 1)
-    return Alignment((mirror + turn) / 2, strengths, (mirror - turn) / 2)
+    strengths = jnp.clip(jnp.stack([turned + mirrored, turned - mirrored]) / 2, -1, 1)
+    return Alignment(first, strengths, product(first, turn.T))
 
 
-def rotation(angle: Scalar) -> Matrix:
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
-    return jnp.array([[cos, -sin], [sin, cos]])
+def _length_and_rotation(x: Scalar, y: Scalar) -> tuple[Scalar, Matrix]:
+    """The vector's length, and the rotation that takes (1, 0) to its direction."""
+    length = jnp.sqrt(x * x + y * y)
+    usable = length > jnp.finfo(length.dtype).tiny ** 0.4  # Or else the squares underflow.
+    cos, sin = jnp.where(usable, x / length, 1), jnp.where(usable, y / length, 0)
+    return length, jnp.array([[cos, -sin], [sin, cos]])

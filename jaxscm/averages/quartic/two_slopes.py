@@ -18,7 +18,7 @@ from jaxscm._batching import looped_vmap
 from jaxscm._elementary import arctan
 from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
-from jaxscm.averages.quartic.planes import Matrix, align, product, rotation
+from jaxscm.averages.quartic.planes import Matrix, align, product
 
 NODES = 24
 
@@ -112,7 +112,7 @@ def _integrand(geometry: _Geometry) -> Float[Array, " nodes"]:
 def _feasible(A: Matrix) -> Matrix:
     """A with no correlation past 1, and with its own derivative."""
     first, strengths, second = align(A)
-    clipped = product(rotation(first) * strengths, rotation(second).T)
+    clipped = product(first * strengths, second.T)
     return A + jax.lax.stop_gradient(clipped - A)
 
 
