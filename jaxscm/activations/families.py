@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._inputs import as_array, as_positive, is_traced, show
@@ -53,8 +55,29 @@ class Spline(NamedActivation):
         u = x * ((count - 1) / (2 * self.span))
         left, right = lines[0] + lines[1] * u, lines[2] + lines[3] * u
         blend = jnp.tanh(u * _steepness(count)) / 2 + 0.5
-        bumps = jnp.exp(-0.5 * jnp.square(u[..., None] - _centres(count)))
-        return left + blend * (right - left) + full_dot(bumps, heights)
+        return left + blend * (right - left) + _bumps(u, heights)
+
+
+@jax.custom_jvp
+def _bumps(u: Values, heights: Float[Array, " knots"]) -> Values:
+    return full_dot(_unit_bumps(u, len(heights)), heights)
+
+
+@functools.partial(_bumps.defjvp, symbolic_zeros=True)
+def _bumps_jvp(primals: Any, tangents: Any) -> tuple[Values, Values]:
+    """The slope is again a sum of bumps, so no derivative needs a new array with a knot axis."""
+    (u, heights), (du, dheights) = primals, tangents
+    value = _bumps(u, heights)
+    change = jnp.zeros_like(value)
+    if not isinstance(du, SymbolicZero):
+        change += du * (_bumps(u, heights * _centres(len(heights))) - u * value)
+    if not isinstance(dheights, SymbolicZero):
+        change += full_dot(_unit_bumps(u, len(heights)), dheights)
+    return value, change
+
+
+def _unit_bumps(u: Values, count: int) -> Float[Array, "*shape knots"]:
+    return jnp.exp(-0.5 * jnp.square(u[..., None] - _centres(count)))
 
 
 def _centres(count: int) -> Float[np.ndarray, " knots"]:

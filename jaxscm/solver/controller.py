@@ -184,6 +184,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         )
 
 
+@jax.jit
 def _tracked(last: _Stiffness, field: Field, t: Scalar, y: Rows, slow: Slow | None) -> _Stiffness:
     def iterate(last: _Stiffness) -> _Stiffness:
         # The barrier stops XLA from moving the evaluation at y out of this loop.

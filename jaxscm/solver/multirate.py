@@ -126,7 +126,7 @@ class Multirate(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):
         history = sampled.history._replace(count=jnp.where(made_jump, 0, sampled.history.count))
 
         def resample() -> _Sampled:
-            return self._resampled(sampled._replace(history=history), args, t0, y0)
+            return _resampled(self.tolerance, sampled._replace(history=history), args, t0, y0)
 
         sampled = (
             resample() if self.differentiated else jax.lax.cond(due, resample, lambda: sampled)
@@ -145,25 +145,27 @@ class Multirate(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):
         state = inner, sampled._replace(last_step=step)
         return y1, jax.lax.stop_gradient(report), dense, state, result
 
-    def _resampled(self, last: _Sampled, field: Field, t: Scalar, y: Rows) -> _Sampled:
-        value, own_errors = _sample(field.system, field.inside(t), y)
-        history = last.history.extended(t, value)
-        old, field, t, y, value = jax.lax.stop_gradient((last.history, field, t, y, value))
-        system, elapsed, inside = field.system, t - old.times[0], field.inside(t)
-        missed = jnp.where(old.count > 0, _MEAN_ERROR * (value - old.at(t)), 0)
-        error = elapsed * jax.jvp(lambda W: system.rates(inside, y, W), [value], [missed])[1]
 
-        def allowed(size: Scalar) -> Scalar:
-            return 0.85 * elapsed * (self.tolerance / size) ** (1 / (old.count + 1))
+@jax.jit
+def _resampled(tolerance: Scalar, last: _Sampled, field: Field, t: Scalar, y: Rows) -> _Sampled:
+    value, own_errors = _sample(field.system, field.inside(t), y)
+    history = last.history.extended(t, value)
+    old, field, t, y, value = jax.lax.stop_gradient((last.history, field, t, y, value))
+    system, elapsed, inside = field.system, t - old.times[0], field.inside(t)
+    missed = jnp.where(old.count > 0, _MEAN_ERROR * (value - old.at(t)), 0)
+    error = elapsed * jax.jvp(lambda W: system.rates(inside, y, W), [value], [missed])[1]
 
-        absolute = allowed(jnp.max(jnp.abs(error) / jnp.maximum(jnp.abs(y), 1)))
-        relative = allowed(system.relative_error(t, y, error, system.rounding(y) / self.tolerance))
-        # Noise in the samples must not stall the run.
-        shortest = 0.3 / system.speed(inside, y)
-        interval = jnp.fmin(absolute, jnp.fmax(relative, shortest))
-        interval = jnp.where(old.count > 0, interval, first_interval(self.tolerance, field, t, y))
-        errors = jnp.concatenate([missed[None], jax.lax.stop_gradient(own_errors)])
-        return _Sampled(history, errors, interval, last.last_step)
+    def allowed(size: Scalar) -> Scalar:
+        return 0.85 * elapsed * (tolerance / size) ** (1 / (old.count + 1))
+
+    absolute = allowed(jnp.max(jnp.abs(error) / jnp.maximum(jnp.abs(y), 1)))
+    relative = allowed(system.relative_error(t, y, error, system.rounding(y) / tolerance))
+    # Noise in the samples must not stall the run.
+    shortest = 0.3 / system.speed(inside, y)
+    interval = jnp.fmin(absolute, jnp.fmax(relative, shortest))
+    interval = jnp.where(old.count > 0, interval, first_interval(tolerance, field, t, y))
+    errors = jnp.concatenate([missed[None], jax.lax.stop_gradient(own_errors)])
+    return _Sampled(history, errors, interval, last.last_step)
 
 
 def first_interval(tolerance: Scalar, field: Field, t: Scalar, y: Rows) -> Scalar:

@@ -30,6 +30,7 @@ class Drift(NamedTuple):
     def none(cls, causes: int, y: Rows) -> "Drift":
         return cls(jnp.zeros((causes, *y.shape)), jnp.zeros(causes), jnp.zeros(causes))
 
+    @jax.jit  # diffrax traces its loop several times; jit makes all but the first a cache hit.
     def after(
         self, system: System, t: Scalar, y: Rows, step: Scalar, radius: Scalar, report: StepReport
     ) -> "Drift":

@@ -91,7 +91,8 @@ class ByPlanes(abc.ABC):
             selected = jax.tree.map(lambda x: x[rows], (F, students))
             return in_chunks(chunk, len(pairs) * self._quadruple_size())(*selected)
 
-        kinds = {same: np.flatnonzero(np.equal(*students.T) == same) for same in (True, False)[:K]}
+        diagonal = students[:, 0] == students[:, 1]
+        kinds = {same: np.flatnonzero(diagonal == same) for same in (True, False)[:K]}
         by_kind = jnp.concatenate([summed_rows(rows, same) for same, rows in kinds.items()])
         terms = by_kind[np.argsort(np.concatenate(list(kinds.values())))].T
         value = slopes * square + symmetric_from_upper(terms.sum(axis=0), K)
@@ -112,7 +113,9 @@ class SeriesTerm(ByPlanes):
     grid: int = 0  # The resolution of the samples, if it is above `order`.
 
     def _grid(self, f: AbstractActivation, g: AbstractActivation) -> int:
-        return max(self.order, self.grid, f._grid, g._grid)
+        # A high order means large norms. An even grid then aliases, unseen by `_remainder`.
+        spare = 0 if len(f.kinks) or len(g.kinks) else max(self.order - 24, 0)
+        return max(self.order + spare, self.grid, f._grid, g._grid)
 
     def _expand(self, f: Any, g: Any, part: Part, std: Array, cov: Scalar) -> tuple[Matrix, Any]:
         return plane_coefficients.expand_product(f, g, part, std, cov, self.order, self._grid(f, g))
@@ -132,7 +135,7 @@ class SeriesTerm(ByPlanes):
         return plane_coefficients.nodes(f, g, self._grid(f, g))
 
     def _quadruple_size(self) -> int:
-        return 4 * self.order**2
+        return 2 * self.order**2
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from jaxscm.averages.quartic.planes import align, product
 Degrees = Float[Array, "order 2 half items"]
 Couplings = Float[Array, "2 2 items"]
 
-_BLOCK = 0.8  # Where a block of degrees begins, over where it ends.
+_BLOCK = 0.7  # Where a block of degrees begins, over where it ends.
 
 
 def covariances(
@@ -65,21 +65,22 @@ def covariances_on_a_line(
 def remainder(
     terms: Float[Array, "order I"], F: Float[Array, "I p q"], G: Float[Array, "J p q"]
 ) -> Float[Array, " I"]:
-    """A guess at the degrees that are left out: the last blocks, continued as a geometric series.
+    """A guess at the degrees that are left out: the last block, continued as a geometric series.
 
-    Each block ends a fixed factor higher than it begins. The guess is then exact for terms that
-    fall like a power of the degree, as at a kink, and too large for those that fall faster. The
-    terms may just be changing sign, so it also consults the block before, and the bound ‖F_n‖ ‖G_n‖.
+    Each block ends a fixed factor higher than it begins, which suits terms that fall like a power
+    and is safe for those that fall faster. The terms may be changing sign. So the ratio comes from
+    the bound ‖F_n‖ ‖G_n‖, and the block counts as the largest sum of its last terms, or as half
+    of what the block before predicts.
     """
     half = len(terms) // 2  # Degrees count in twos, since symmetry often cancels the odd ones.
     above = np.clip(np.arange(1, half + 1) - half * _BLOCK ** np.array([[2], [1]]), 0, 1)
     blocks = np.repeat([above[0] - above[1], above[1]], 2, axis=1)
     bound = jnp.sqrt(_by_degree((F * F).sum(axis=0)) * _by_degree((G * G).sum(axis=0)))
-    sizes = full_dot(blocks, jnp.stack([jnp.abs(terms).max(axis=1), bound], axis=1))
-    # The slowest remainder, like order^(-1/2), comes from two jumps at the same place.
-    ratio = jnp.fmin(jnp.fmax(*(sizes[1] / sizes[0])), _BLOCK**0.5)
-    before, last = full_dot(blocks, terms) * jnp.stack([ratio, 1])[:, None]
-    return jnp.where(abs(before).max() > abs(last).max(), before, last) * ratio / (1 - ratio)
+    before, last = full_dot(blocks, bound)
+    ratio = jnp.fmin(last / before, _BLOCK)
+    ends = np.triu(np.tile(blocks[1], (len(terms), 1)))[::2]
+    sums = full_dot(jnp.vstack([ends, blocks[0] * ratio / 2]), terms)
+    return sums[jnp.abs(sums).max(axis=1).argmax()] * ratio / (1 - ratio)
 
 
 def _by_degree(terms: Float[Array, "*items p q"]) -> Float[Array, "*items order"]:

@@ -19,14 +19,13 @@ from jaxscm.averages.quartic.term import quadruples
 # too irregular to show their remainder.
 _LADDER = (12, 16, 20, 24, 32, 48, 64, 96, 128, 192)
 _WITH_KINKS = (32, 48, 64, 96, 128)
-_BLIND = 48  # Taken when the activations cannot be inspected.
 _USUAL_VARIANCE = 1.5  # Taken when the norms are traced.
 _TERMS = 256
 # Quadruples × order³. These allow order 128 up to K + M = 12 and 20 at 64; and a guess, which may
 # be far too cautious, 96 up to K + M = 8 and 12 at 64.
 _MOST_WORK, _MOST_GUESSED_WORK = 1.1e10, 1e9
 # How near η is taken to be to its critical value, at most, and if it is not known.
-_HIGHEST_LOAD, _UNKNOWN_LOAD = 0.9, 0.85
+_HIGHEST_LOAD, _UNKNOWN_LOAD = 0.9, 0.87
 
 
 def first_order(
@@ -35,10 +34,9 @@ def first_order(
     tolerance: float,
     shape: tuple[int, int],
 ) -> int:
-    rungs = _rungs(activations, shape, _MOST_GUESSED_WORK, 96)
+    visible = all(sample(g, np.zeros(2)) is not None for g in activations)
+    rungs = _rungs(activations, shape, _MOST_GUESSED_WORK, 96 if visible else 64)
     remainders = _remainders(activations, _USUAL_VARIANCE if variance is None else variance)
-    if remainders is None:
-        return min(_BLIND if tolerance >= 1e-8 else 2 * _BLIND, rungs[-1])
     return next((rung for rung in rungs if remainders[rung] < tolerance), rungs[-1])
 
 
@@ -52,7 +50,7 @@ def next_order(
     """The order that removes an error `excess` times too large, so that one more try is enough."""
     rungs = _rungs(activations, shape, _MOST_WORK, _LADDER[-1])
     remainders = _remainders(activations, variance if variance < 1e6 else 1e6)
-    if remainders is None or not remainders[order] > 1e-14:
+    if not remainders[order] > 1e-14:
         remainders = (1.0 + np.arange(_TERMS)) ** -4
     enough = [n for n in rungs if n > order and remainders[n] < remainders[order] / (1.5 * excess)]
     # The last rung is costly, so it is tried only where it should succeed.
@@ -66,14 +64,13 @@ def amplification(
 
     That value is taken for K orthogonal teachers, and the law is a fit to tanh and erf, K = 2 to 8.
     """
-    z, weights = even_rule(_TERMS)
-    samples = sample(student, math.sqrt(variance or _USUAL_VARIANCE) * z)
     load = _UNKNOWN_LOAD
-    if eta is not None and samples is not None:
+    if eta is not None:
+        slope = _on_grid(student, variance or _USUAL_VARIANCE)[1]
         with np.errstate(all="ignore"):
-            m2, m4 = (weights @ samples[1] ** n for n in (2, 4))
+            m2, m4 = (even_rule(_TERMS)[1] @ slope**n for n in (2, 4))
             load = np.fmin(eta * (m4 + (K - 1) * m2 * m2) / (2 * m2), _HIGHEST_LOAD)
-    return float(10 ** (4.7 * max(load, 0) ** 1.5 - 1))
+    return float(10 ** (5.2 * max(load, 0) ** 2.5 - 1.05))
 
 
 def _rungs(
@@ -83,17 +80,20 @@ def _rungs(
         _WITH_KINKS if len(activations[0].kinks) else _LADDER,
         quadruples(shape[0], sum(shape)),
     )
-    return [n for n in ladder if n <= top and count * n**3 <= work] or [_LADDER[0]]
+    return [n for n in ladder if n <= top and count * n**3 <= work] or [ladder[0]]
 
 
-def _remainders(activations: Sequence[AbstractActivation], variance: float) -> np.ndarray | None:
+def _remainders(activations: Sequence[AbstractActivation], variance: float) -> np.ndarray:
     """Σ_{n ≥ order} |F_n G_n| for each order, with F = g′² and the worst G = g²."""
-    x = math.sqrt(variance) * even_rule(_TERMS)[0]
-    samples = [values for g in activations if (values := sample(g, x)) is not None]
-    if len(samples) < len(activations):
-        return None
+    samples = [_on_grid(g, variance) for g in activations]
     squares = np.nan_to_num([samples[0][1], *(value for value, _ in samples)]).clip(-1e70, 1e70)
     sizes = np.abs(squares**2 @ projection(_TERMS, _TERMS).T)
     # Terms that vanish by parity do so only while the fields are equal.
     F, *G = np.maximum(sizes[:, 1:], sizes[:, :-1]) / 2**0.5
     return np.cumsum((F * np.max(G, axis=0))[::-1])[::-1]
+
+
+def _on_grid(g: AbstractActivation, variance: float) -> tuple[np.ndarray, np.ndarray]:
+    """g and g′. If g's parameters are traced, tanh stands in: few activations converge slower."""
+    x = math.sqrt(variance) * even_rule(_TERMS)[0]
+    return sample(g, x) or (np.tanh(x), 1 - np.tanh(x) ** 2)
