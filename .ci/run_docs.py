@@ -5,12 +5,20 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
+STUDIES = {"activation": ["--rivals", "relu"], "schedule": []}
+QUICK_TO_COMPILE = (
+    "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+)
 
 
 def run_page(page: Path, folder: Path) -> None:
@@ -34,22 +42,29 @@ def run_notebook(path: Path, folder: Path) -> None:
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
 
 
-def run_studies(folder: Path) -> None:
+def run_study(script: Path, folder: Path) -> None:
     """In a short form, since in full they take a quarter of an hour."""
-    for name, flags in (("activation", ["--rivals", "relu"]), ("schedule", [])):
-        script = ROOT / "studies" / f"{name}.py"
-        short = ["--steps", "2", "--dim", "100", *flags]
-        subprocess.run([sys.executable, script, *short], cwd=folder, check=True)
+    short = ["--steps", "2", "--dim", "100", *STUDIES[script.stem]]
+    subprocess.run([sys.executable, script, *short], cwd=folder, check=True)
+
+
+def run(path: Path) -> None:
+    runner = {".md": run_page, ".ipynb": run_notebook, ".py": run_study}[path.suffix]
+    began = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        runner(path, Path(folder))
+    print(f"Ran {path.relative_to(ROOT)} in {time.perf_counter() - began:.0f} s", flush=True)
 
 
 def main() -> None:
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")):
-        print(f"Running {path.relative_to(ROOT)}", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            (run_page if path.suffix == ".md" else run_notebook)(path, Path(folder))
-    with tempfile.TemporaryDirectory() as folder:
-        run_studies(Path(folder))
+    # Most of the time is compilation, which keeps only one core busy.
+    if version("jaxlib").startswith("0.10."):
+        os.environ.setdefault("XLA_FLAGS", QUICK_TO_COMPILE)
+    studies = (ROOT / "studies" / f"{name}.py" for name in STUDIES)
+    pages = *studies, *ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("docs/*.md"), ROOT / "README.md"
+    with ProcessPoolExecutor(2) as pool:
+        list(pool.map(run, pages))
 
 
 if __name__ == "__main__":

@@ -5,23 +5,20 @@
 Run it on a CPU or a GPU. First calls and memory are measured in a fresh process each.
 """
 
-import json
-import multiprocessing
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from measure import compare, machine, peak_memory, print_table
+from measure import compare, in_a_fresh_process, machine, peak_memory, print_table
+from references import CASES, problem
 
 import jaxscm as scm
 from jaxscm.activations import HermiteSeries, Spline
 from jaxscm.schedules import piecewise_linear
 
-CURVES = Path(__file__).parents[1] / "tests" / "data" / "curves"
 START = scm.State(Q=[[0.3, 0.05], [0.05, 0.45]], R=[[0.12, -0.03], [0.02, 0.09]])
 T, END, COUNT = np.eye(2), 40, 32
 
@@ -69,13 +66,8 @@ def ratio(name: str) -> list[str]:
     return [name, *times, f"{grad.seconds / solve.seconds:.1f}", f"{grad.first_call:.0f} s"]
 
 
-def reference(name: str) -> tuple[scm.Scenario, scm.State, dict[str, Any]]:
-    case = json.loads((CURVES / f"{name}.json").read_text())
-    return scm.Scenario(**case["scenario"]), scm.State(**case["start"]), case
-
-
 def first_call(name: str) -> list[str]:
-    scenario, start, case = reference(name)
+    (scenario, start, _), case = problem(name), CASES[name]
 
     def error(x: float) -> Any:
         changed = {"eta": x} if case["wrt"] == "eta" else {"student": scm.activations.swish(x)}
@@ -107,17 +99,12 @@ def memory() -> list[list[str]]:
     return rows
 
 
-def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
-
-
 def main() -> None:
     parts = sys.argv[1:] or ["first-calls", "memory", "ratios"]
     # This process touches JAX last, since it would then hold a GPU's memory.
     print(in_a_fresh_process(machine), end="\n\n")
     if "first-calls" in parts:
-        names = sorted(path.stem for path in CURVES.glob("slope-*.json"))
+        names = [name for name, case in CASES.items() if case["group"] == "gradient"]
         rows = (in_a_fresh_process(first_call, name) for name in names)
         print_table(["case", "relative error", "first gradient", "warm"], rows)
     if "memory" in parts:

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import multiprocessing
 import platform
 import re
 import resource
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -55,6 +56,11 @@ def peak_memory() -> int:
     if (status := Path("/proc/self/status")).exists():
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def machine() -> str:

@@ -26,31 +26,27 @@ class Status(enum.IntEnum):
     NUMERICAL_FAILURE = 6  # A rate is NaN, or errors grew into overlaps that no vectors have.
 
 
-# What happened, and the remedy.
-FAILURES = {
-    Status.INACCURATE: (
-        "the averages lost accuracy",
-        "declare any kinks, or raise `resolution` or the order of `method`; a call outside jit "
-        "and vmap finds both",
-    ),
-    Status.DIVERGED: ("the run diverged", "lower eta"),
-    Status.MAX_STEPS: ("the run used up its steps", "raise max_steps"),
-    Status.BAD_INPUT: (
-        "the input is bad",
-        "look for NaN, a negative rate, alpha out of order, or overlaps that no real vectors "
-        "have; a call outside jit and vmap names the cause",
-    ),
-    Status.NUMERICAL_FAILURE: (
-        "the integration failed",
-        "lower rtol, let the start tell its units apart, and check that the activations are finite",
-    ),
+# What happened, and the remedy. An eager call fills in the gaps.
+_FAILURES = {
+    Status.INACCURATE: "The averages lost accuracy: declare any kinks, or raise `resolution` or "
+    "the order of `method`. A call outside jit and vmap finds both",
+    Status.DIVERGED: "The run diverged{where}; lower eta",
+    Status.MAX_STEPS: "The run used up its {steps}steps{where}; raise max_steps",
+    Status.BAD_INPUT: "Bad input: NaN, a negative rate or variance, alpha out of order, or "
+    "overlaps that no real vectors have. A call outside jit and vmap names the cause",
+    Status.NUMERICAL_FAILURE: "The run failed numerically{where}: a rate is NaN, or errors have "
+    "grown into overlaps that no real vectors have. Check that the activations are finite there, "
+    "let the start tell its units apart, lower rtol",
 }
+
+
+def describe(status: Status, where: str = "", steps: str = "") -> str:
+    return _FAILURES[status].format(where=where, steps=steps)
 
 
 def raise_at_run_time(
     status: Array, result: Result, messages: Mapping[Status, str] | None = None
 ) -> Result:
     """Under `jit` and `vmap`: using `result` raises, unless `status` is SUCCESS."""
-    usual = {code: f"{what.capitalize()}: {remedy}." for code, (what, remedy) in FAILURES.items()}
-    chosen = usual | dict(messages or {})
+    chosen = {code: f"{describe(code)}." for code in _FAILURES} | dict(messages or {})
     return error_unless_zero(status, [chosen.get(code, "") for code in Status], result)

@@ -20,6 +20,11 @@ def scenario(student, teacher=None, T=T, **options):
     return scm.Scenario(student, teacher or student, T, **{"small_eta": True} | options)
 
 
+def plain_erf(x):
+    """erf as a user's function, which gets no closed form."""
+    return jax.scipy.special.erf(x / 2**0.5)
+
+
 def references():
     paths = [*(DATA / "curves").glob("*.json"), *PEERS.glob("peer-*.json")]
     return {path.stem: json.loads(path.read_text()) for path in sorted(paths)}

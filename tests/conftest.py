@@ -1,22 +1,48 @@
+import gc
 import os
 
 import jaxlib
 import matplotlib
 import pytest
 
-# The tests' time is nearly all compilation, which these flags halve on this version alone.
+# The tests' time is nearly all compilation. On this version, these flags save most of that.
 if jaxlib.__version__.startswith("0.10."):
     os.environ.setdefault(
         "XLA_FLAGS",
-        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
-        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
+        "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1",
     )
+
+# Tracing makes millions of short-lived objects, and records a traceback for each operation.
+gc.set_threshold(200_000, 20, 100)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
 from cases import ALPHA, DATA, START, scenario
 
 import jaxscm as scm
 
 matplotlib.use("Agg")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--tier",
+        choices=["quick", "slow", "all"],
+        default="quick",
+        help="quick (the default) touches every part in about 5 minutes; slow is the rest",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """`@pytest.mark.slow(but=[...])` keeps the cases whose ids begin so in the quick tier."""
+
+    def tier(item):
+        mark, case = item.get_closest_marker("slow"), item.name.partition("[")[2]
+        return "quick" if not mark or case.startswith(tuple(mark.kwargs.get("but", ()))) else "slow"
+
+    if (wanted := config.getoption("tier")) != "all":
+        config.hook.pytest_deselected(items=[item for item in items if tier(item) != wanted])
+        items[:] = [item for item in items if tier(item) == wanted]
 
 
 @pytest.fixture(scope="session")

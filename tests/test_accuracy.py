@@ -24,6 +24,7 @@ def test_truncation_error_is_honest_as_the_norms_grow():
     assert statuses == {scm.Status.SUCCESS, scm.Status.INACCURATE}
 
 
+@pytest.mark.slow
 def test_a_chosen_order_reports_its_error_and_does_not_warn():
     exact = scm.solve(scenario("relu"), START, ALPHA)
     assert exact.truncation_error == 0
@@ -33,6 +34,7 @@ def test_a_chosen_order_reports_its_error_and_does_not_warn():
         assert 0.1 < curve.truncation_error / gap(curve, exact) < 10
 
 
+@pytest.mark.slow
 def test_an_undeclared_kink_warns_and_declaring_it_cures_it():
     exact = scm.solve(scenario("relu"), START, ALPHA)
     with pytest.warns(scm.AccuracyWarning, match=r"kink near x = 0: declare it") as caught:
@@ -44,6 +46,7 @@ def test_an_undeclared_kink_warns_and_declaring_it_cures_it():
     assert gap(declared, exact) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_run_does_not_get_stuck_on_an_undeclared_kink():
     half_declared = scm.Activation(lambda x: jnp.clip(x, -1, 1), kinks=[1])
     with pytest.warns(scm.AccuracyWarning, match="kink near x = -1"):
@@ -51,6 +54,7 @@ def test_a_run_does_not_get_stuck_on_an_undeclared_kink():
     assert curve.final.alpha == 10
 
 
+@pytest.mark.slow
 def test_the_part_that_a_failed_run_reached_is_checked_too():
     problem = scenario("gelu", "relu", T=np.diag([50, 100]))
     start = scm.State(problem.T, problem.T)
@@ -59,12 +63,14 @@ def test_the_part_that_a_failed_run_reached_is_checked_too():
     assert curve.status == scm.Status.MAX_STEPS
 
 
+@pytest.mark.slow
 def test_very_large_norms_warn():
     with pytest.warns(scm.AccuracyWarning, match="norms reach 400"):
         curve = scm.solve(scenario("tanh", T=200 * np.diag([1, 2])), START, ALPHA)
     assert curve.truncation_error > 1e-3
 
 
+@pytest.mark.slow
 def test_an_eager_call_refines_when_the_student_outgrows_the_first_guess():
     problem = scenario("gelu", "square", T=0.25 * np.eye(2), teacher_v=[8, 8])
     start = scm.State(START.Q, 0.01 * np.eye(2))
@@ -73,6 +79,7 @@ def test_an_eager_call_refines_when_the_student_outgrows_the_first_guess():
     assert gap(curve, scm.solve(problem, start, ALPHA)) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_traced_call_reports_what_it_lacks_even_between_output_times():
     """The norms are small at the only output time, since weight decay has shrunk them."""
     problem = scenario("tanh", T=0.1 * np.eye(2), weight_decay=0.2)

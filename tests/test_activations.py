@@ -44,6 +44,7 @@ def test_slope_at_a_kink_is_the_mean_of_its_sides():
     np.testing.assert_allclose(slopes, [0.5, 0.6, 2, 0.5, 1])
 
 
+@pytest.mark.slow
 def test_a_closed_over_parameter_gets_its_true_gradient():
     case = references()["slope-beta-swish"]
 
@@ -107,6 +108,7 @@ def test_a_declared_kink_can_be_moved_and_differentiated():
     assert jax.grad(mean)(0.7) == pytest.approx(-special.ndtr(-0.7), abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("student", ["relu", "tanh"])
 def test_a_declared_jump_in_the_teacher(student):
     step = scm.Activation(lambda x: jnp.where(x > 0, 1, -1), kinks=0)

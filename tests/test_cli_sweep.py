@@ -46,6 +46,7 @@ def test_lists_and_ranges_give_what_python_gives(capsys):
     assert os.path.getsize("map.png") > 5000
 
 
+@pytest.mark.slow
 def test_widths_and_seeds_draw_the_starts_that_solve_draws():
     assert run(BASE + "[over]\nK = [1, 2]\nseed = {from = 3, to = 5}") == 0
     table = scm.load("out.nc")
@@ -55,6 +56,7 @@ def test_widths_and_seeds_draw_the_starts_that_solve_draws():
     assert np.isnan(table.R.sel(K=1, seed=4)[:, 1]).all()
 
 
+@pytest.mark.slow
 def test_points_keep_what_they_leave_out():
     text = FIXED + '[[points]]\neta = 2\n[[points]]\nstudent = "relu"\nweight-decay = 0.01'
     assert run(text, "--keep", "final_error, final_R") == 0
@@ -72,6 +74,7 @@ def test_version_1_of_the_file_still_runs():
     assert table.final_error[2, 1].item() == pytest.approx(float(curve.eps_g[-1]), abs=1e-9)
 
 
+@pytest.mark.slow
 def test_a_second_process_takes_the_solver_from_the_cache(tmp_path):
     (tmp_path / "a.toml").write_text(FIXED + "[over]\neta = [1, 2]")
     environment = {k: x for k, x in os.environ.items() if not k.startswith("JAX_")}

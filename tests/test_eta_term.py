@@ -57,6 +57,7 @@ def test_the_series_converges_to_the_closed_form_of_erf(name):
         assert errors[1] <= 1e-5 * np.abs(exact).max() + 1e-15
 
 
+@pytest.mark.slow
 def test_the_series_converges_where_the_papers_six_fold_series_does_not():
     C = 4 * np.ones((4, 4))
     exact = scm.i4(*["erf"] * 4, C)
@@ -64,6 +65,7 @@ def test_the_series_converges_where_the_papers_six_fold_series_does_not():
     assert errors[1] < 1e-8 < errors[0] < 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev, jax.hessian])
 def test_derivatives_of_the_series_match_the_closed_form(mode):
     def derivative(method):
@@ -86,6 +88,7 @@ def test_a_third_reverse_derivative_is_refused_and_not_wrong():
         jax.eval_shape(jax.grad(jax.grad(jax.grad(i4))), 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names", [("tanh", "swish", "softplus", "gelu"), ("sin", "square", "sigmoid", "mish")]
 )
@@ -99,6 +102,7 @@ def test_i4_of_four_smooth_functions_matches_quadrature(names):
         assert found == pytest.approx(weights @ samples, abs=2e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "tolerance"),
     [
@@ -146,6 +150,7 @@ def test_identical_relu_units_get_identical_rates():
     assert np.ptp(found) < 1e-14 < found.min()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("g", ["erf", "relu"])
 def test_sampling_is_within_its_stated_error_and_vanishes_when_learned(g):
     for seed in range(3):
@@ -159,14 +164,17 @@ def test_sampling_is_within_its_stated_error_and_vanishes_when_learned(g):
 @pytest.mark.parametrize(
     ("student", "teacher", "units", "expected"),
     [
-        ("erf", "erf", 64, ClosedForm()),
-        ("erf", "erf", 66, Sobol(tolerance=0.1)),
-        ("relu", "leaky_relu", 24, ClosedForm()),
-        ("relu", "relu", 26, Sobol(tolerance=0.1)),
+        ("erf", "erf", 128, ClosedForm()),
+        ("erf", "erf", 130, Sobol(tolerance=0.1)),
+        ("relu", "leaky_relu", 64, ClosedForm()),
+        ("relu", "relu", 66, Sobol(tolerance=0.1)),
+        ("relu", "tanh", 34, Sobol(tolerance=0.1)),
         ("tanh", "relu", 16, PairSeries(tolerance=1e-4)),
-        ("tanh", "tanh", 18, Sobol(tolerance=0.1)),
-        ("elu", "elu", 4, PairSeries(tolerance=1e-3)),
-        ("relu", "tanh", 4, PairSeries(tolerance=1e-2)),
+        ("tanh", "tanh", 32, PairSeries(tolerance=1e-4)),
+        ("tanh", "tanh", 64, PairSeries(tolerance=1e-3)),
+        ("tanh", "tanh", 66, Sobol(tolerance=0.1)),
+        ("elu", "elu", 4, PairSeries(tolerance=1e-4)),
+        ("relu", "tanh", 4, PairSeries(tolerance=1e-3)),
     ],
 )
 def test_the_automatic_choice(student, teacher, units, expected):

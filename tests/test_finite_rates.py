@@ -15,6 +15,7 @@ def erf(eta, **options):
     return scenario("erf", eta=eta, small_eta=False, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxscm.AccuracyWarning")
 def test_truncation_error_covers_the_eta_squared_term():
     statuses = set()
@@ -30,6 +31,7 @@ def test_truncation_error_covers_the_eta_squared_term():
     assert statuses == {scm.Status.SUCCESS, scm.Status.INACCURATE}
 
 
+@pytest.mark.slow
 def test_the_order_rises_until_the_tolerance_is_met():
     """At this rate the student outgrows the teacher, from whose norms the first guess is made."""
     problem, start = erf(3.7, T=[[1]]), scm.State([[0.1]], [[0]])
@@ -42,11 +44,13 @@ def test_the_order_rises_until_the_tolerance_is_met():
     assert 24 < orders[0] < orders[1]
 
 
+@pytest.mark.slow
 def test_a_fixed_order_that_is_too_low_warns():
     with pytest.warns(scm.AccuracyWarning, match="1e-04.*order above 24"):
         scm.solve(erf(3.0), START, ALPHA, method="pair-series:24")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("g", "method", "end"), [("erf", PairSeries(24), 900), ("relu", None, 900)]
 )
@@ -56,18 +60,21 @@ def test_the_error_falls_to_rounding(g, method, end):
     assert curve.eps_g[-1] < 1e-14
 
 
-def test_a_wide_network_is_sampled():
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [None, "sobol"])
+def test_a_wide_network_agrees_with_sgd(method):
     problem = scm.Scenario("tanh", "tanh", np.eye(32), eta=0.03)
     start = scm.random_start(32, problem.T, dim=300, key=0, norm=0.5)
-    curve = scm.solve(problem, start, [0, 2, 5])
-    assert (curve.method, curve.status) == (Sobol(8192, 0.1), scm.Status.SUCCESS)
-    assert 0 < curve.truncation_error < 0.02
+    curve = scm.solve(problem, start, [0, 2, 5], method=method)
+    assert curve.method == (Sobol(8192, 0.1) if method else PairSeries(12, 1e-3))
+    assert 0 < curve.truncation_error < curve.method.tolerance / 2
     runs = scm.simulate(problem, start, [0, 2, 5], dim=2000, runs=4)
     norms = np.einsum("...ii", runs.Q[:, -1]).mean() / 32
     assert np.trace(curve.Q[-1]) / 32 == pytest.approx(norms, abs=3e-3)
     assert curve.eps_g[-1] == pytest.approx(np.mean(runs.eps_g[:, -1].tolist()), rel=0.03)
 
 
+@pytest.mark.slow
 def test_terms_that_are_off_can_be_differentiated_from_zero():
     def final(rates):
         noise, decay, drift, eta_v = rates
@@ -82,6 +89,7 @@ def test_terms_that_are_off_can_be_differentiated_from_zero():
     assert np.count_nonzero(slopes) == 3  # The noise enters as its square.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("g", "method"), [("gelu", PairSeries(16, 1)), ("relu", None)])
 def test_equal_units_stay_equal_where_they_are_unstable(g, method):
     problem = scenario(g, T=np.diag([1, 0.9]), eta=0.6, small_eta=False)
@@ -89,9 +97,11 @@ def test_equal_units_stay_equal_where_they_are_unstable(g, method):
     assert np.ptp(scm.solve(problem, start, 4 * ALPHA, method=method).final.Q) == 0
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_with_unreal_overlaps_is_not_a_success():
     """The start is off by an amount that passes as rounding, and grows."""
     problem = scenario("gelu", T=np.diag([1, 0.9]), eta=0.6, small_eta=False)
     start = scm.State(0.3 - 1e-8 * np.eye(2), np.full((2, 2), 0.1))
-    with pytest.raises(scm.SolveError, match="no real vectors"):
+    with pytest.raises(scm.SolveError, match="tell its units apart") as failure:
         scm.solve(problem, start, ALPHA, method=PairSeries(16, 1))
+    assert failure.value.curve.status == scm.Status.NUMERICAL_FAILURE

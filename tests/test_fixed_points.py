@@ -24,6 +24,7 @@ def flat(state):
     return np.concatenate([np.ravel(x) for x in (state.Q, state.R, state.v)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "guess", "expected"),
     [
@@ -51,6 +52,7 @@ def test_the_degenerate_plateau_of_erf_to_all_digits_from_a_curve(key):
     assert point.escape_time == pytest.approx(21.68356492, abs=5e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained", [False, True])
 def test_eigenvectors_are_the_modes_of_the_rates(trained):
     problem = ERF.replace(eta_v=0.1 * trained, weight_decay=0.01, noise_std=0.1)
@@ -71,6 +73,7 @@ def test_eigenvectors_are_the_modes_of_the_rates(trained):
     assert trained or values.imag.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("g", ["tanh", "gelu", "relu"])
 def test_two_seeds_leave_the_plateau_as_the_eigenvalue_says(g):
     problem = scenario(g, T=I2)
@@ -82,6 +85,7 @@ def test_two_seeds_leave_the_plateau_as_the_eigenvalue_says(g):
     assert late - early == pytest.approx(np.log(100) / float(point.eigenvalues[0].real), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", range(3))
 def test_a_spare_relu_unit_gives_zero_modes_and_no_failure(key):
     problem = scenario("relu", T=I2)
@@ -105,6 +109,7 @@ def summary(problem, guess):
     return jnp.stack([point.eps_g, point.state.Q[0, 1], point.eigenvalues[0].real])
 
 
+@pytest.mark.slow
 def test_derivatives_against_finite_differences():
     def f(x):
         T = jnp.array([[1 + x[1], x[2]], [x[2], 1]])
@@ -115,6 +120,7 @@ def test_derivatives_against_finite_differences():
     np.testing.assert_allclose(jax.jacrev(f)(jnp.zeros(4)), expected, rtol=1e-5, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_second_derivative_in_a_compiled_batch():
     def height(eta):
         return scm.fixed_point(ERF.replace(eta=eta), SPLIT).eps_g
@@ -124,6 +130,7 @@ def test_a_second_derivative_in_a_compiled_batch():
     assert curvature[1] == pytest.approx(float(expected), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_derivatives_at_a_double_root_with_a_repeated_eigenvalue():
     guess = scm.State(np.full((3, 3), 0.21), np.full((3, 3), 0.26))
 
@@ -134,6 +141,7 @@ def test_derivatives_at_a_double_root_with_a_repeated_eigenvalue():
     np.testing.assert_allclose(jax.jacfwd(f)(1.0), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_parameter_that_destroys_the_fixed_point_has_no_derivative():
     # The units of a linear network may differ in any way, until the least decay pulls them in.
     problem = scm.Scenario("linear", "linear", [[1.0]], eta=0.3, small_eta=True)
@@ -147,6 +155,7 @@ def test_a_parameter_that_destroys_the_fixed_point_has_no_derivative():
     assert slopes.eta == pytest.approx(0, abs=1e-12)
 
 
+@pytest.mark.slow
 def test_eigenvalues_have_derivatives_beside_a_defective_pair():
     def values(x):
         return spectrum(jnp.array([[2 + x, 1, 1], [0, 0, 1], [0, x, 0]]))[0].real
@@ -155,6 +164,7 @@ def test_eigenvalues_have_derivatives_beside_a_defective_pair():
     assert np.isnan(jax.jacfwd(values)(0.0)[1:]).all()
 
 
+@pytest.mark.slow
 def test_no_root_is_an_error_or_a_status():
     def find(eta, throw):
         problem = scm.Scenario("relu", "relu", [[1.0]], eta=eta, noise_std=1.0)
@@ -170,6 +180,7 @@ def test_no_root_is_an_error_or_a_status():
     assert np.isnan(batch.eigenvalues[1:]).all()
 
 
+@pytest.mark.slow
 def test_a_root_that_no_vectors_have_is_refused():
     # The rates are linear, and vanish only at Q = 1 − η/(η − 2) < R².
     problem = scm.Scenario("linear", "linear", [[1.0]], eta=2.5, noise_std=0.1)
@@ -177,6 +188,7 @@ def test_a_root_that_no_vectors_have_is_refused():
         scm.fixed_point(problem, scm.State([[1.0]], [[0.9]]))
 
 
+@pytest.mark.slow
 def test_a_corner_has_no_eigenvalues():
     with pytest.warns(scm.AccuracyWarning, match="no derivative"):
         point = scm.fixed_point(scm.Scenario("relu", "relu", I2, eta=0.01), EQUAL)
@@ -184,12 +196,14 @@ def test_a_corner_has_no_eigenvalues():
     assert np.isnan(point.eigenvalues).all()
 
 
+@pytest.mark.slow
 def test_a_cut_series_knows_how_far_off_it_is():
     problem = scenario("relu", T=I2)
     exact, cut = (scm.fixed_point(problem, SPLIT, order=order) for order in (None, 20))
     assert 1e-4 < np.abs(flat(cut.state) - flat(exact.state)).max() < cut.truncation_error < 10
 
 
+@pytest.mark.slow
 def test_the_series_for_the_eta_term_agrees_with_the_closed_form_or_warns():
     exact = scm.fixed_point(ERF, SPLIT)
     with pytest.warns(scm.AccuracyWarning, match="may be off"):
@@ -226,6 +240,7 @@ def test_a_search_lists_each_point_once():
     np.testing.assert_allclose([x.eps_g for x in points], [0.041106, 0.034628, 0], atol=5e-7)
 
 
+@pytest.mark.slow
 def test_a_search_tells_close_plateaus_apart():
     close = scm.State([[0.28, 0.27], [0.27, 0.28]], np.full((2, 2), 0.37))
     equal, split = find_fixed_points(scenario("tanh", T=I2), guesses=[close, EQUAL, SPLIT])
@@ -233,6 +248,7 @@ def test_a_search_tells_close_plateaus_apart():
     assert np.ptp(split.state.Q) == pytest.approx(1.5e-3, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_search_permutes_only_teachers_that_are_alike():
     guesses = [scm.State([[1.0]], [R]) for R in ([0.7, 0.1], [0.1, 0.7])]
     alike = scm.Scenario("square", "square", I2, small_eta=True)

@@ -54,6 +54,7 @@ def direction(name):
     return step + step.T if step.ndim == 2 else step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NUMBERS)
 def test_every_number_of_the_problem(name):
     """The decay and eta_v are zero, where a term might have been left out."""
@@ -76,6 +77,7 @@ def test_sensitivity_agrees_with_reverse_mode_at_every_time():
             np.testing.assert_allclose(result[name][time], slopes[name], rtol=1e-8, atol=1e-14)
 
 
+@pytest.mark.slow
 def test_a_failed_run_raises_also_where_only_its_gradient_is_kept():
     slope = jax.jit(
         jax.grad(lambda eta: scm.solve(UNIT.replace(eta=eta), ONE, [200]).final.R.sum())
@@ -89,6 +91,7 @@ def test_a_failed_run_raises_also_where_only_its_gradient_is_kept():
 UNIT, ONE = scm.Scenario("relu", "relu", [[1]]), scm.State([[0.25]], [[0.1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adjoint", [None, diffrax.RecursiveCheckpointAdjoint()])
 def test_an_unreached_time_has_a_nan_gradient_and_spoils_no_other(adjoint):
     def errors(eta):
@@ -100,6 +103,7 @@ def test_an_unreached_time_has_a_nan_gradient_and_spoils_no_other(adjoint):
     assert slopes[1, 0] == pytest.approx(float(values[2, 0] - values[3, 0]) / 2e-3, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_rejected_step_that_overflowed_leaves_no_nan():
     """The rate turns on without warning, after steps have grown to a length of 100."""
 
@@ -115,6 +119,7 @@ def test_a_rejected_step_that_overflowed_leaves_no_nan():
     assert error(point)[1] @ step == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_relax_at_the_right_pace_while_the_run_rests():
     """A linear unit that has learned: R = T − (T − R₀) exp(−α), whatever its steps."""
     alpha = np.array([0.3, 1, 2.5, 6, 10])
@@ -126,6 +131,7 @@ def test_derivatives_relax_at_the_right_pace_while_the_run_rests():
     np.testing.assert_allclose(jax.jacrev(overlap)(0.0), np.exp(-alpha), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_derivatives_grow_at_the_right_pace_while_the_run_rests():
     """A square unit at zero stays there, but dQ/dα = 4TQ nearby."""
 
@@ -144,6 +150,7 @@ def exact_linear_error(eta, Q=0.5, R=0.1, T=1.2):
     return (Q - 2 * R + T) / 2 * jnp.exp(3 * (eta**2 - 2 * eta))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 4])
 def test_the_gradient_of_a_compiled_batch(count):
     """Two numbers go through forward mode, and four through reverse mode."""
@@ -156,12 +163,14 @@ def test_the_gradient_of_a_compiled_batch(count):
     np.testing.assert_allclose(ours, exact, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_second_derivative_by_one_number_needs_no_option():
     exact = float(jax.hessian(exact_linear_error)(0.4))
     assert jax.hessian(linear_error)(0.4) == pytest.approx(exact, rel=1e-7)
     assert jax.grad(jax.grad(linear_error))(0.4) == pytest.approx(exact, rel=1e-7)
 
 
+@pytest.mark.slow
 def test_a_hessian_in_forward_mode():
     point = jnp.array([0.4, 0.5, 0.1, 1.2])
     ours = jax.jacfwd(jax.jacfwd(lambda p: linear_error(*p, diffrax.ForwardMode())))(point)
@@ -169,6 +178,7 @@ def test_a_hessian_in_forward_mode():
     np.testing.assert_allclose(ours, exact, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_time_to_reach_an_error():
     def time(p):
         problem = scm.Scenario("linear", "linear", [[1]], p[0])
@@ -204,6 +214,7 @@ STUDENTS_AND_TEACHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STUDENTS_AND_TEACHERS)
 def test_the_parameters_of_both_activations(kind):
     def error(p, pair=STUDENTS_AND_TEACHERS[kind]):
@@ -219,6 +230,7 @@ def test_the_parameters_of_both_activations(kind):
         assert slope == pytest.approx(float(ends[0] - ends[1]) / 2e-3, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_spline_that_is_straight_so_far_is_sampled_as_finely_as_its_knots():
     """On a grid that suits its values alone, a zigzag is mistaken for a slow wave."""
     line = scm.trainable.spline("linear", knots=65).values
@@ -270,6 +282,7 @@ def gram(student, change=0):
     return both @ both.T
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", WEIGHTS)
 @pytest.mark.parametrize("g", ["erf", "softplus", "relu"])
 def test_awkward_states(g, state):
@@ -287,6 +300,7 @@ def test_awkward_states(g, state):
         assert np.sum(gradient * tangent) == pytest.approx(expected, rel=1e-5, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", WEIGHTS)
 def test_the_series_for_the_eta_squared_term_has_the_gradient_of_the_closed_form(state):
     C = gram(WEIGHTS[state])
@@ -294,6 +308,7 @@ def test_the_series_for_the_eta_squared_term_has_the_gradient_of_the_closed_form
     np.testing.assert_allclose(series, exact, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_slope_of_a_tiny_error():
     """ReLU ends next to ρ = 1, where its averages have no second derivative."""
 

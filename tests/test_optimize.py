@@ -17,6 +17,7 @@ def log_error(eta):
     return objectives.final_log_error(scm.solve(LINEAR.replace(eta=eta), ONE, [10]))
 
 
+@pytest.mark.slow
 def test_a_swish_student_finds_its_teachers_beta_in_one_compilation():
     traces = []
 
@@ -32,6 +33,7 @@ def test_a_swish_student_finds_its_teachers_beta_in_one_compilation():
     assert best.loss == best.losses.min() < 1e-4 * best.losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [optax.sgd(1.0), optax.chain(optax.scale(40), optax.lbfgs(scale_init_precond=False))],
@@ -46,6 +48,7 @@ def test_steps_that_diverge_or_turn_a_rate_negative_are_taken_back(optimizer):
     assert best.loss < best.losses[0] - 4
 
 
+@pytest.mark.slow
 def test_failures_are_heard_through_jit_and_vmap_and_raise_again_afterwards():
     worst = jax.jit(lambda eta: jax.vmap(log_error)(eta * jnp.array([1, 2])).max())
     with pytest.raises(scm.SolveError, match=r"cannot start.*dynamics diverge"):
@@ -54,6 +57,7 @@ def test_failures_are_heard_through_jit_and_vmap_and_raise_again_afterwards():
         worst(1.9).block_until_ready()
 
 
+@pytest.mark.slow
 def test_a_promising_point_gets_finer_averages():
     """A traced β hides that the first resolution is too low for it."""
 
@@ -121,6 +125,7 @@ def test_objectives_of_a_simulation_are_one_for_each_run(runs):
     assert objectives.time_to_error(runs, 100).tolist() == [0] * len(runs.status)
 
 
+@pytest.mark.slow
 def test_the_functional_derivative_integrates_to_the_reference_slope():
     case = references()["slope-beta-swish"]
     problem = scm.Scenario(**case["scenario"])
@@ -130,6 +135,7 @@ def test_the_functional_derivative_integrates_to_the_reference_slope():
     assert slope == pytest.approx(case["expected"]["slope"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_scaling_a_shared_activation_imitates_a_larger_rate():
     """With g → cg, ln ε_g gains 2 ln c and η a factor c², which the functional derivative knows."""
     problem, options = scm.Scenario("erf", "erf", [[1]], eta=0.8), {"spacing": 0.25}

@@ -14,6 +14,7 @@ FIGURE_1 = {
 }
 
 
+@pytest.mark.slow(but=["erf"])
 @pytest.mark.parametrize("g", FIGURE_1)
 def test_figure_1_table(g):
     alpha = np.linspace(0, 600, 6001)
@@ -29,6 +30,7 @@ def test_reproduce_draws_the_named_figure(tmp_path, capsys):
     assert "3.49e-03" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_reproduce_sets_the_1995_paper_against_the_computation(tmp_path, capsys):
     assert main(["reproduce", "saad1995", "--out", str(tmp_path)]) == 0
     assert len([*tmp_path.glob("saad1995-*.png")]) == 5

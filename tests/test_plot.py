@@ -158,6 +158,7 @@ def test_a_phase_diagram_refuses_what_it_cannot_draw(table, options, message):
         scm.plot.phase_diagram(table, **options)
 
 
+@pytest.mark.slow
 def test_eigenvalues_cross_zero_at_the_marked_rate():
     modes = scm.analysis.convergence(scm.Scenario("relu", "relu", [[1]]))
     ax = scm.plot.eigenvalues(modes, eta=[1, 2, 3], label="modes")

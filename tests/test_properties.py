@@ -17,6 +17,7 @@ def solved(pair, start, T):
     return scm.solve(scenario(*pair, T=T), start, np.linspace(0, 40, 81), resolution=256)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pair", PAIRS)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_permuting_units_permutes_the_result(pair, seed):
@@ -41,6 +42,7 @@ def test_covariance_stays_semidefinite_and_the_error_never_rises(pair, seed, dim
     assert curve.eps_g.min() >= 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("g", ["relu", "gelu", "softplus", "hard_tanh"])
 def test_the_learned_state_is_a_fixed_point_at_every_order(g):
     T = random_problem(0, 1, 3)[1]
@@ -51,6 +53,7 @@ def test_the_learned_state_is_a_fixed_point_at_every_order(g):
         assert 0 <= scm.generalization_error(problem, learned, order=order) < 1e-14
 
 
+@pytest.mark.slow
 def test_series_and_closed_forms_give_the_same_curve():
     for seed in SEEDS:
         start, T = random_problem(seed, 2, 2)
@@ -82,6 +85,7 @@ def test_rates_are_the_averages_of_the_sgd_update():
     assert eps_g == pytest.approx(weights @ error**2 / 2, abs=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("K", "M"), [(2, 3), (70, 90)], ids=["by triples", "in chunks"])
 def test_small_eta_is_gradient_descent_on_the_weights(K, M):
     rng = np.random.default_rng(0)
@@ -104,6 +108,7 @@ def test_the_eta_squared_term_of_a_wide_network_matches_single_averages():
     assert (full.Q - small.Q)[29, 17] == pytest.approx(terms @ np.where((a < K) == (b < K), 1, -1))
 
 
+@pytest.mark.slow
 def test_the_conversions_from_other_scalings():
     (state, T), beta, c, eta = random_problem(0, 2, 2), 1.3, 0.6, 0.4
     sharp = scm.activations.swish(beta)  # swish(βx)/β, so the weights cβ make it c·swish(βx).

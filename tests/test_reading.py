@@ -66,6 +66,7 @@ def test_a_smaller_seed_lengthens_the_plateau_and_delays_specialisation_by_the_e
     assert np.all(units.cosine > 0.999)
 
 
+@pytest.mark.slow
 def test_the_time_of_specialisation_is_where_the_angles_say():
     time = float(specialization(scm.solve(PROBLEM, seeded(1e-3), ALPHA), threshold=0.3).time[0])
     state = scm.solve(PROBLEM, seeded(1e-3), np.linspace(0, time, 601)).final
@@ -73,6 +74,7 @@ def test_the_time_of_specialisation_is_where_the_angles_say():
     assert sines[1] / sines[0] == pytest.approx(0.3, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_sweep_reads_as_its_curves_do():
     wide = scm.random_start(3, np.eye(3), dim=10**6, key=0)
     points = [

@@ -4,7 +4,7 @@ import diffrax
 import jax
 import numpy as np
 import pytest
-from cases import references
+from cases import plain_erf, references
 
 import jaxscm as scm
 from jaxscm.activations import swish
@@ -18,15 +18,25 @@ def named(test):
 
 def problem(name):
     case = CASES[name]
-    return scm.Scenario(**case["scenario"]), scm.State(**case["start"]), case["alpha"]
+    plain = {"student": plain_erf, "teacher": plain_erf} if case.get("as_function") else {}
+    return scm.Scenario(**case["scenario"] | plain), scm.State(**case["start"]), case["alpha"]
 
 
+@pytest.mark.slow(but=["graded-", "gelu-learns-swish]", "relu-eta", "tanh-eta", "peer-erf-both"])
 @named(lambda case: case["group"] != "gradient")
 def test_curve(name):
     curve = scm.solve(*problem(name))
     assert curve.status == scm.Status.SUCCESS
     for quantity, expected in CASES[name]["expected"].items():
         np.testing.assert_allclose(getattr(curve, quantity), expected, 0, CASES[name]["tolerance"])
+
+
+@pytest.mark.slow
+def test_the_tail_is_right_in_proportion():
+    expected = np.array(CASES["tanh-tail"]["expected"]["eps_g"])
+    found, shown = np.asarray(scm.solve(*problem("tanh-tail")).eps_g), expected > 1e-11
+    assert expected[shown].min() < 1e-10
+    np.testing.assert_allclose(found[shown], expected[shown], rtol=1e-2)
 
 
 def final_error(name, **options):
@@ -45,18 +55,21 @@ def assert_slope(slope, name, tolerance=None):
     assert slope == pytest.approx(expected, rel=tolerance or CASES[name]["tolerance"], abs=0)
 
 
+@pytest.mark.slow(but=["slope-eta-erf"])
 @named(lambda case: case["group"] == "gradient")
 def test_slope_with_default_settings(name):
     error, value = final_error(name)
     assert_slope(jax.grad(error)(value), name)
 
 
+@pytest.mark.slow
 @named(lambda case: case["group"] == "gradient")
 def test_slope_in_forward_mode(name):
     error, value = final_error(name, adjoint=diffrax.ForwardMode())
     assert_slope(jax.jacfwd(error)(value), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adjoint", [None, diffrax.RecursiveCheckpointAdjoint()])
 @named(lambda case: case["group"] == "gradient" and case["scenario"]["student"] == "erf")
 def test_slopes_past_a_plateau_survive_a_loose_tolerance(name, adjoint):
@@ -66,4 +79,4 @@ def test_slopes_past_a_plateau_survive_a_loose_tolerance(name, adjoint):
 
 def test_no_reference_case_is_missing():
     groups = [case["group"] for name, case in CASES.items() if not name.startswith("peer")]
-    assert [groups.count(group) for group in ("core", "eta", "gradient")] == [12, 4, 5]
+    assert [groups.count(group) for group in ("core", "eta", "gradient", "wide")] == [12, 4, 5, 5]

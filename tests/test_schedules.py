@@ -47,12 +47,14 @@ def test_a_short_declared_pulse_is_not_stepped_over():
     np.testing.assert_allclose(pulse.final.Q, expected.Q, atol=1e-11)
 
 
+@pytest.mark.slow
 def test_an_optax_staircase_is_right_without_declaring_its_jumps():
     stairs = optax.exponential_decay(1.0, transition_steps=2, decay_rate=0.97, staircase=True)
     declared = piecewise_constant(np.arange(2, 100, 2), 0.97 ** np.arange(50))
     assert gap(*(scm.solve(erf(eta), START, ALPHA) for eta in (stairs, declared))) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("eta", "integral"),
     [
@@ -76,6 +78,7 @@ SWITCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SWITCHES)
 def test_gradients_reach_a_switch_time_and_the_values(kind):
     def scheduled(*numbers):

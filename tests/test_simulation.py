@@ -31,6 +31,7 @@ def distance(runs, curve, names=("eps_g", "Q", "R", "v")):
     return max(gaps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("student", "teacher", "eta"),
     [("tanh", "tanh", 1), ("relu", "relu", 0.8), ("gelu", "erf", 0.7)],
@@ -43,6 +44,7 @@ def test_sgd_follows_the_full_equations_and_not_the_small_eta_ones(student, teac
     assert distance(runs, scm.solve(problem.replace(small_eta=True), START, ALPHA), ["eps_g"]) > 20
 
 
+@pytest.mark.slow(but=["drift"])
 @pytest.mark.parametrize(
     "term",
     [
@@ -62,12 +64,14 @@ def test_each_term_of_the_model(term):
     assert distance(runs, scm.solve(RELU, START, ALPHA), ["eps_g"]) > 15
 
 
+@pytest.mark.slow
 def test_a_fixed_second_layer_and_binary_inputs():
     start = scm.State(START.Q, START.R, v=[0.5, -1.2])
     runs = simulated(RELU, start, inputs="binary", test_examples=1000)
     assert distance(runs, scm.solve(RELU, start, ALPHA)) < 4.5
 
 
+@pytest.mark.slow
 def test_one_linear_unit_follows_the_exact_law_of_a_small_dimension():
     """One example takes ⟨|w − w*|²⟩ to 1 − 2η/d + η² ⟨|ξ|² ξ_1²⟩/d² times itself."""
     problem, start, d = scm.Scenario("linear", "linear", [[1]], eta=0.5), scm.State([[0]], [[0]]), 3
@@ -86,6 +90,7 @@ def test_runs_start_with_exactly_the_given_overlaps(rank):
     assert np.abs(runs.R - start.R).max() < 1e-13
 
 
+@pytest.mark.slow
 def test_a_drifting_teacher_keeps_its_overlaps():
     """A student that stands still sees R decay, and the error return to that of R = 0."""
     problem, start = RELU.replace(eta=0, drift=1), scm.State(T, T)

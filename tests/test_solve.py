@@ -15,6 +15,7 @@ import jaxscm as scm
 RELU = scenario("relu")
 
 
+@pytest.mark.slow
 def test_a_linear_unit_follows_its_exact_solution():
     alpha = np.linspace(0, 12, 97)
     curve = scm.solve(scenario("linear", T=[[2]], eta=0.5), scm.State([[1]], [[0]]), alpha)
@@ -45,6 +46,7 @@ def test_standing_still(eta, alpha):
     np.testing.assert_allclose(curve.Q, np.broadcast_to(START.Q, (11, 2, 2)), atol=1e-15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("g", ["relu", "softplus"])
 def test_a_unit_with_zero_norm_is_the_limit_of_small_ones(g):
     # ReLU's curve approaches its limit only as the fourth root of Q_11.
@@ -87,6 +89,7 @@ def test_divergence_says_where_and_keeps_the_part_reached():
     assert scm.solve(problem.replace(eta=1e200), START, ALPHA, throw=False).final.alpha == 0
 
 
+@pytest.mark.slow
 def test_running_out_of_steps_says_where_and_keeps_the_part_reached():
     with pytest.raises(scm.SolveError, match=r"used up its 50 steps at α = \d+") as caught:
         scm.solve(RELU, START, ALPHA, max_steps=50)
@@ -112,6 +115,7 @@ def test_vmap_solves_each_point_and_isolates_bad_ones():
         assert gap(single, scm.solve(RELU.replace(eta=etas[n]), START, ALPHA)) < 1e-8
 
 
+@pytest.mark.slow
 def test_jit_raises_at_run_time():
     final = jax.jit(lambda *problem: scm.solve(*problem).eps_g[-1])
     assert final(RELU, START, ALPHA) == pytest.approx(scm.solve(RELU, START, ALPHA).eps_g[-1])
@@ -119,12 +123,14 @@ def test_jit_raises_at_run_time():
         final(RELU, START, ALPHA[::-1]).block_until_ready()
 
 
+@pytest.mark.slow
 def test_another_solver():
     curve = scm.solve(RELU, START, ALPHA, solver=diffrax.Tsit5())
     assert curve.settings.solver == "Tsit5"
     assert gap(curve, scm.solve(RELU, START, ALPHA)) < 1e-8
 
 
+@pytest.mark.slow
 def test_float32_works_where_the_user_asks_for_it():
     program = """
 from cases import *

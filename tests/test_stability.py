@@ -50,6 +50,7 @@ def test_figure_2_and_both_optimal_rates():
     assert "optimal_eta=1.28038" in repr(full)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("g", ["tanh", "gelu", "relu"])
 def test_the_error_falls_below_the_critical_rate_and_grows_above_it(g):
     problem, start = same(g, 2), scm.State(1.0002 * np.eye(2), np.eye(2))
@@ -70,6 +71,7 @@ def test_the_decay_rate_is_that_of_a_run_on_both_sides_of_the_crossover(eta):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("g", ["erf", "relu"])
 @pytest.mark.parametrize("T", [np.diag([1.0, 2.0]), random_covariance(1, 2)])
 def test_eigenvalues_are_those_of_the_full_equations(g, T):
@@ -89,6 +91,7 @@ def test_the_optimum_is_the_best_of_a_scan_and_the_symmetric_modes_are_among_all
     assert gaps.min(axis=1).max() < 1e-12
 
 
+@pytest.mark.slow
 def test_derivatives_against_finite_differences():
     def by_beta(beta):
         modes = convergence(same(scm.activations.swish(beta), 3))
@@ -102,6 +105,7 @@ def test_derivatives_against_finite_differences():
         np.testing.assert_allclose(jax.jit(jax.jacrev(f))(x), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_traced_teacher_loses_no_digits():
     assert jax.jit(scm.critical_eta)(same("gelu", 2)) == pytest.approx(1.377114, abs=5e-7)
 

@@ -141,6 +141,7 @@ def test_a_store_for_other_settings_is_refused_and_left_alone(folder, named, cha
         (folder / "sweep.npz").unlink(missing_ok=True)
 
 
+@pytest.mark.slow
 def test_a_function_is_known_by_what_it_computes(tmp_path, solved):
     def with_student(fn):
         return run(tmp_path, {"eta": [1]}, ERF.replace(student=fn), resolution=64)

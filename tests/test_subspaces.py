@@ -12,6 +12,7 @@ from jaxscm.analysis import asymptote, symmetric_plateau
 ERF = scenario("erf", T=[[1.0]])
 
 
+@pytest.mark.slow(but=["3-3"])
 @pytest.mark.parametrize(("K", "M"), [(3, 3), (5, 5), (4, 9), (9, 4), (1000, 1000), (1000, 300)])
 def test_equations_5_to_7_and_the_escape_time(K, M):
     found, (Q, R) = symmetric_plateau(ERF, K, M), saad_solla.plateau_overlaps(K, M)
@@ -50,6 +51,7 @@ def test_equations_10_to_12_hold_as_far_as_they_say():
     assert last_term == pytest.approx(-1.29, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("g", "K", "M"),
     [("erf", 3, 3), ("erf", 5, 5), ("erf", 5, 8), ("erf", 5, 2), ("relu", 3, 3), ("relu", 5, 5)],
@@ -68,6 +70,7 @@ def test_the_reduced_and_the_full_equations_agree(g, K, M):
             assert repeats == (K - 1) * (M - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("K", [3, 5])
 def test_a_run_of_unlike_activations_settles_at_both_points(K):
     problem = scenario("gelu", "relu", T=np.eye(K))
@@ -80,6 +83,7 @@ def test_a_run_of_unlike_activations_settles_at_both_points(K):
     assert np.isnan(end.U)
 
 
+@pytest.mark.slow
 def test_both_plateaus_at_a_large_rate():
     problem = scm.Scenario("erf", "erf", np.eye(2), eta=1.5)
     split, equal = (symmetric_plateau(problem, identical=x) for x in (False, True))
@@ -90,6 +94,7 @@ def test_both_plateaus_at_a_large_rate():
     assert np.isnan(symmetric_plateau(problem.replace(eta=20), throw=False).escape_time)
 
 
+@pytest.mark.slow
 def test_derivatives_of_a_wide_plateau():
     def f(x):
         found = symmetric_plateau(scm.Scenario("erf", "erf", [[x[0]]], eta=x[1]), 1000)

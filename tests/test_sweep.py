@@ -41,6 +41,7 @@ def test_a_grid_has_a_labelled_dimension_for_each_key(table):
     assert json.loads(table.attrs["scenario"])["T"] == T.tolist()
 
 
+@pytest.mark.slow
 def test_the_reference_curves_in_one_sweep():
     cases = [references()[name] for name in ("gelu-learns-swish", "gelu-learns-relu")]
     first = cases[0]
@@ -105,6 +106,7 @@ def test_starts_from_vmap_and_with_their_own_times():
     )
 
 
+@pytest.mark.slow
 def test_parameters_of_activations_and_schedules():
     schedule = scm.schedules.piecewise_constant([30], [1, 0.5])
     problem = scenario("leaky_relu", eta=schedule)
@@ -114,6 +116,7 @@ def test_parameters_of_activations_and_schedules():
     assert_is(found, scm.solve(problem.replace(student="leaky_relu:0.3", eta=later), START, ALPHA))
 
 
+@pytest.mark.slow
 def test_functions_of_one_name_are_told_apart_and_share_a_program():
     students = [lambda x, a=a: a * x for a in (1.0, 2.0)]
     compiled = compilations()
@@ -151,6 +154,7 @@ def test_an_impossible_combination_costs_no_other_point(table):
     np.testing.assert_array_equal(found.Q[0, 0], table.Q.sel(eta=1, student="erf"))
 
 
+@pytest.mark.slow
 def test_a_point_that_needs_finer_averages_gets_them_alone():
     problem, start = scenario("erf", "tanh", [[1]]), ONE_UNIT[1]
     over = {"T": [[[0.5]], [[0.5]], [[9.0]]]}
@@ -174,6 +178,7 @@ def linear_unit(eta, alpha):
     return 0.525 * np.exp((eta**2 - 2 * eta) * alpha)
 
 
+@pytest.mark.slow
 def test_summaries_and_their_slopes_against_the_exact_curve():
     problem, eta = scm.Scenario("linear", "linear", [[1]]), np.array([0.01, 0.3, 0.8])
     keep, alpha = ["eps_g", "final_error", "final_R"], np.linspace(0, 20, 11)
@@ -193,6 +198,7 @@ def test_summaries_and_their_slopes_against_the_exact_curve():
     np.testing.assert_allclose(found.d_time_to_error_d_eta, slope, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_until_ends_each_run_at_its_own_time():
     def rates(_, y):
         return [2 * y[1] - 2 * y[0], 1 - y[1]]

@@ -47,6 +47,7 @@ def test_a_mixture_has_the_averages_of_its_parts():
         scm.Scenario(teacher, teacher, [[1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "g", ["relu", "hermite:3,1,0.5", Spline([1, 0, 2, 5]), Mixture(["hard_tanh", "softplus"])]
 )

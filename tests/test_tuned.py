@@ -1,6 +1,5 @@
 """The fast forms against the plain ones that they stand for."""
 
-import dataclasses
 import functools
 import math
 
@@ -16,8 +15,9 @@ from jaxscm import _batching, _elementary, _linalg
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic import erf, two_slopes
 from jaxscm.averages.quartic.term import Network
-from jaxscm.dynamics import equations, tableau
+from jaxscm.dynamics import equations
 from jaxscm.dynamics.state import covariance
+from jaxscm.solver import tableau
 from jaxscm.solver.controller import stable_reach
 from jaxscm.solver.stabilized import Stabilized6
 
@@ -53,7 +53,7 @@ def test_the_eta_squared_term_of_erf(either_form, K, M, dim):
     C, w = covariance(state.Q, state.R, T), np.random.default_rng(0).normal(size=K + M)
     network = Network(None, None, C, jnp.array(w), np.zeros((K, K)), 0.0)
     plain = [[w @ erf._i4(C, i, k) @ w for k in range(K)] for i in range(K)]
-    tuned = jax.jit(lambda network: erf.ErfTerm().summed(network, None))(network)
+    tuned = jax.jit(lambda network: erf.ErfTerm().summed(network, None).value)(network)
     np.testing.assert_allclose(tuned, plain, atol=1e-14)
 
 
@@ -72,16 +72,18 @@ def test_the_relu_term_has_the_same_value_in_a_loop_and_under_vmap(monkeypatch):
 @pytest.mark.parametrize("order", [None, 7])
 def test_the_series_has_the_same_sum_by_either_rule(order):
     state, T = random_problem(0, 3, 2)
-    problem, scheme = scenario("gelu", "swish", T), Scheme.of(48, order)
+    problem, scheme = scenario("gelu", "swish", T), Scheme.of(48, order, None, 0.0)
 
     @jax.jit
     def moments(scheme):
         return equations.averages_for(problem, scheme).pairs(state.Q, state.R)
 
-    looped = moments(dataclasses.replace(scheme, looped=True))
+    with _batching.in_one_kernel(True):
+        looped = moments(scheme)
     np.testing.assert_allclose(looped, moments(scheme), atol=1e-15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "problem",
     [
@@ -95,6 +97,7 @@ def test_an_eager_solve_equals_the_general_path_at_the_largest_output(problem):
     assert gap(scm.solve(problem, START, alpha), general(START)) < 2e-8
 
 
+@pytest.mark.slow
 def test_an_eager_solve_equals_a_compiled_one_to_rounding(curve):
     resolution = curve.settings.resolution
     compiled = jax.jit(lambda start: scm.solve(curve.scenario, start, ALPHA, resolution=resolution))
@@ -143,6 +146,7 @@ def test_the_solver_follows_a_fast_decay_and_keeps_rounding_small():
         assert z < -stable_reach(Stabilized6) or np.linalg.norm(echoes) < 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "plain"),
     [
@@ -164,4 +168,4 @@ def test_factorisations_take_a_batch_in_turn_and_keep_two_derivatives(ours, plai
     x = jnp.linspace(0, 1, 7)
     np.testing.assert_allclose(curvature(ours)(x), curvature(plain)(x), rtol=1e-9)
     calls = [line for line in curvature(ours).lower(x).as_text().splitlines() if "lapack" in line]
-    assert not any("tensor<7x" in line for line in calls)
+    assert calls and not any("tensor<7x" in line for line in calls)

@@ -31,7 +31,7 @@ used, call = set(), kernel._Program.__call__
 
 def watched(program, *arguments):
     used.update(arguments[-1].devices())
-    text = program._jitted.lower(*arguments).as_text()
+    text = program._lower(*arguments).as_text()
     assert "callback" not in text
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
@@ -45,6 +45,7 @@ scm.save(sys.argv[2], table)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "float64", "atol"), [("cpu", 1, 1e-12), ("gpu", 1, 1e-8), ("gpu", 0, 1e-2)]
 )
@@ -70,6 +71,7 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 def test_a_cluster_loses_a_worker_midway_and_nothing_else(client, tmp_path):
     over, problem = {"eta": np.linspace(0.5, 2, 400)}, scenario("erf")
     victim, finished_before = min(client.run(os.getpid).values()), []

@@ -50,12 +50,25 @@ class Spline(NamedActivation):
         return f"Spline(values={show(self.values)}, span={self.span:g})"
 
     def _apply(self, x: Values) -> Values:
+        # No derivative rule here: a store's digest covers each operation of a user's function.
+        u, heights, (left, right), blend = self._parts(x)
+        bumps = _unit_bumps(u, len(heights))
+        return left + blend * (right - left) + full_dot(bumps, heights)
+
+    def _value_and_slope(self, x: Values) -> tuple[Values, Values]:
+        def value(x: Values) -> Values:
+            u, heights, (left, right), blend = self._parts(x)
+            return left + blend * (right - left) + _bumps(u, heights)
+
+        return jax.jvp(value, (x,), (jnp.ones_like(x),))
+
+    def _parts(self, x: Values) -> tuple[Values, Array, tuple[Values, Values], Values]:
+        """x in units of the spacing, the bumps' heights, the two lines, and their blend."""
         count = len(self.values)
         lines, heights = jnp.split(full_dot(_spline_matrix(count), self.values), [4])
         u = x * ((count - 1) / (2 * self.span))
         left, right = lines[0] + lines[1] * u, lines[2] + lines[3] * u
-        blend = jnp.tanh(u * _steepness(count)) / 2 + 0.5
-        return left + blend * (right - left) + _bumps(u, heights)
+        return u, heights, (left, right), jnp.tanh(u * _steepness(count)) / 2 + 0.5
 
 
 @jax.custom_jvp

@@ -60,6 +60,4 @@ def _with_errors(
         gaps = jax.tree.map(lambda x, y: jnp.abs(x - y).max(), jax.lax.stop_gradient(value), other)
         return jnp.max(jnp.array(jax.tree.leaves(gaps)))
 
-    # Only the parts are used, so XLA drops the comparison with an uncut series.
-    errors = estimate_errors(scheme, gap_to if inexact else None, gap_to, 0.0)
-    return value, errors._replace(truncation=errors.worst)
+    return value, estimate_errors(scheme, gap_to if inexact else None, gap_to, 0.0, with_cut=False)

@@ -36,12 +36,13 @@ def estimate_errors(
     in_pairs: Callable[[Scheme], Scalar] | None,
     in_eta_term: Callable[[Scheme], Scalar] | None,
     variance: Scalar | float,
+    with_cut: bool = True,
 ) -> Errors:
     """Each function gives how far the result moves with a finer scheme. None skips that cause."""
     pairs = cut = eta_term = jnp.zeros(())
     if in_pairs is not None:
         pairs = accuracy.SAFETY * in_pairs(scheme.finer())
-        if scheme.order is not None:
+        if with_cut and scheme.order is not None:
             cut = accuracy.SAFETY * in_pairs(scheme.untruncated().finer())
     if in_eta_term is not None and (finer := scheme.with_finer_eta_term()) is not None:
         eta_term = accuracy.SAFETY * in_eta_term(finer)

@@ -33,6 +33,7 @@ class Scheme:
     eta_term: AnyTerm | None = field(default=None, metadata={"static": True})
     promise: Any = 0.0
     caution: Any = 1.0
+    differentiated: bool = field(default=False, metadata={"static": True})  # Whether the run is.
 
     @classmethod
     def of(

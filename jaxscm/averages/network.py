@@ -1,5 +1,6 @@
 """All the averages of a student and a teacher network at once."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -98,7 +99,7 @@ class NetworkAverages(eqx.Module):
         """
         source, network = self._network(C, weights, pairs)
         if excess is not None:
-            return network.slopes * (network.square + noise) + excess * _above_rounding(network)
+            return network.slopes * (network.square + noise) + excess * self._excess_unit(network)
         term: Term | None = self.scheme.eta_term
         if term is None:
             return network.slopes * (network.square + noise)
@@ -110,8 +111,16 @@ class NetworkAverages(eqx.Module):
         assert term is not None
         source, network = self._network(C, weights, self.pairs(C[:K, :K], C[:K, K:]))
         value, errors = term.summed(network, source.teacher_pairs)
-        value, scale = value - network.slopes * network.square, _above_rounding(network)
-        return Estimate(alike_for_equal_units(value / scale, C[:K, :K]), errors / scale)
+        value, scale = value - network.slopes * network.square, self._excess_unit(network)
+        alike = functools.partial(alike_for_equal_units, Q=C[:K, :K])
+        return Estimate(alike(value / scale), jax.vmap(alike)(errors / scale))
+
+    def _excess_unit(self, network: Network) -> Scalar | float:
+        """⟨Δ²⟩, but kept clear of its rounding error: at the learned state, the excess is 0/0.
+
+        The derivative of that ratio has a pole there, so a differentiated run does not divide.
+        """
+        return 1 if self.scheme.differentiated else jnp.sqrt(network.square**2 + epsilon() ** 1.6)
 
     def _network(
         self, C: Float[Array, "L L"], weights: Float[Array, " L"], pairs: Moments
@@ -131,11 +140,6 @@ class NetworkAverages(eqx.Module):
 
     def sizes(self, K: int) -> tuple[int, int]:
         return self.scheme.sizes(self.student, self.teacher, K, len(self.teacher_i2))
-
-
-def _above_rounding(network: Network) -> Scalar:
-    """⟨Δ²⟩, but never zero: at the learned state, the excess would be 0/0."""
-    return jnp.sqrt(network.square**2 + (50 * epsilon()) ** 2)
 
 
 def _all_pairs(

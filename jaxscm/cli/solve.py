@@ -22,7 +22,7 @@ SOLVER: flags.Flags = {
     "order": (int, "Terms of the Hermite series."),
     "method": (str, "For the η² term: closed-form, pair-series:tolerance=1e-6, sobol:32768, ..."),
     "resolution": (int, "Fix how finely to average."),
-    "rtol": (float, "Relative tolerance: 1e-9."),
+    "rtol": (float, "Relative tolerance: 1e-9, or looser for the η² term's series."),
     "atol": (float, "Absolute tolerance: rtol/100."),
     "max_steps": (int, "Step limit: 100000."),
 }

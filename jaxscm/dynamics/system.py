@@ -29,8 +29,8 @@ from jaxscm.schedules.custom import Schedule
 Rows = Float[Array, "K columns"]  # [Q | R | v] as one array, since diffrax pays for each leaf.
 Slow = Float[Array, "K K"]
 
-# An error of this many times ε_g counts as much as an absolute error of 1.
-_TAIL = 500
+# An error of this many times ε_g counts as much as an absolute error of 1: for values, for slopes.
+_TAIL = 500, 50
 
 
 class System(NamedTuple):
@@ -75,9 +75,9 @@ class System(NamedTuple):
         """The costly part of the rates. It changes slowly, and stays bounded as ε_g → 0."""
         state, T = self.unpack(t, y), self.scenario.T
         # Where units merge, a step's error may leave overlaps that no real vectors have. I4 means
-        # nothing there, so it is taken at a real state nearby.
+        # nothing there, so it is taken where the units have just merged.
         lowest = eigvalsh(jax.lax.stop_gradient(covariance(state.Q, state.R, T)))[0]
-        Q = state.Q - 2 * jnp.minimum(lowest + self.rounding(y) / 8, 0) * jnp.eye(len(y))
+        Q = state.Q - jnp.minimum(lowest + self.rounding(y) / 8, 0) * jnp.eye(len(y))
         C = covariance(Q, state.R, symmetric(T))
         return self.averages.excess(C, self.scenario._signed_weights(state.v))
 
@@ -108,7 +108,8 @@ class System(NamedTuple):
             lopsided = jnp.maximum(lopsided, jnp.abs(norms[:, None] - norms))
             return lopsided, jnp.abs(norms[:, None] + norms - 2 * Q)
 
-        parts = [jnp.abs(error).max() / (_TAIL * self.eps_g(t, y) + floor)]
+        tail = _TAIL[self.averages.scheme.differentiated] * self.eps_g(t, y)
+        parts = [jnp.abs(error).max() / (tail + floor)]
         for change, size in zip(differences(error), differences(y), strict=True):
             parts.append(jnp.max(change / (size + floor)))
         return jnp.max(jnp.array(parts))

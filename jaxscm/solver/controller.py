@@ -30,6 +30,9 @@ MOST_SLACK = 1e-3
 _STEPS_PER_ITERATION = 5
 # Long steps would blur an ε_g below the tolerance, so their error is kept to this part of it.
 _TAIL = 3e-3
+# Extrapolating a slow term is less stable and less exact than the solver, and no error shows that
+# in a slope. The reach is per unit: such a term acts on the units' own modes, K times the slower.
+_SLOW_REACH, _SLOW_GROWTH = 0.75, 0.08
 
 
 class _Stiffness(NamedTuple):
@@ -157,7 +160,10 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         if self.longest is not None:
             step = jnp.minimum(step, self.longest)
         if self.reach is not None:
-            step = jnp.minimum(step, self._cap(t, self.reach, stiffness.radius, error_order))
+            reach, growth = self.reach, 3 * self.rtol ** (1 / error_order)
+            if report is not None and system.averages.scheme.differentiated:
+                reach, growth = min(reach, _SLOW_REACH * len(y)), min(growth, _SLOW_GROWTH)
+            step = jnp.minimum(step, self._cap(t, reach, growth, stiffness.radius))
             if self.controls_tail:
                 allowed = _TAIL * system.eps_g(t, y) + 4 * epsilon() * jnp.abs(y).max()
                 enough = (t1 - t0) * (allowed / jnp.abs(error).max()) ** (1 / error_order)
@@ -174,10 +180,10 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         state = ControllerState(control, stiffness, chatter, waypoints, drift)
         return keep, start, end, jumped, state, result
 
-    def _cap(self, t: Any, reach: float, radius: Scalar, error_order: Any) -> Scalar:
+    def _cap(self, t: Any, reach: float, growth: float, radius: Scalar) -> Scalar:
         # A run may start at rest while its derivatives relax, unseen by the error control. Steps
         # that grow with the time elapsed follow each mode for as long as it matters.
-        early = 3 * self.rtol ** (1 / error_order) * (t - self.beginning + 3 / radius)
+        early = growth * (t - self.beginning + 3 / radius)
         # At a kinked unit of zero norm the radius is infinite, though the run goes on from there.
         return jnp.maximum(
             jnp.minimum(reach / radius, early), 16 * epsilon() * (t + self.first_step)

@@ -92,6 +92,7 @@ def _trajectory(
     valid: Bool[Array, ""] | None,
 ) -> Any:
     """The results that have derivatives, and then the others. No adjoint means values alone."""
+    scheme = replace(scheme, differentiated=plan.adjoint is not None)
     system = System.of(scenario, scheme, start, plan.trains_v)
     t0, y0 = start.alpha, system.pack(start._symmetrized())
     if valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.
@@ -137,8 +138,9 @@ def _errors(system: System, control: ControllerState, t: Scalar, y: Rows) -> Err
     if control.drift is not None:
         _, largest, tail = control.drift
         own = largest[1:].max(initial=0)
+        shown = largest.max() if len(largest) > 1 else 0  # A closed form truncates nothing.
         errors = errors._replace(
-            truncation=jnp.maximum(errors.truncation, own),
+            truncation=jnp.maximum(errors.truncation, shown),
             eta_term=_SAFETY * own,
             extrapolation=_SAFETY * largest[0],
             tail=tail[1:].max(initial=0),
@@ -167,8 +169,10 @@ def _run(
     if blank is not None:
         rtol = jnp.clip(scheme.promise / 1000, min(1e-9, plan.rtol), plan.rtol)
         slow_tolerance = jax.lax.stop_gradient(_SLOW_TOLERANCE * rtol / scheme.caution)
-        solver = Multirate(solver, slow_tolerance, differentiated=plan.adjoint is not None)
-        first_step = jnp.fmin(first_step, first_interval(slow_tolerance, field, t0, y0))
+        solver = Multirate(solver, slow_tolerance, scheme.differentiated)
+        # At a start with a tiny norm, the derivative of the first sample is mostly rounding.
+        first = first_interval(slow_tolerance, field, t0, y0) / (20 if plan.adjoint else 1)
+        first_step = jnp.fmin(first_step, first)
     limits = t0, jnp.where(t1 > t0, first_step, 0), RUNAWAY * system.scale(y0), longest
     controller = StableController(
         plan.rtol,

@@ -9,7 +9,7 @@ Each new sample shows how far off the cubic was, which sets the time to the next
 controller also adds those errors up along the run; see `propagation.py`.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -97,10 +97,10 @@ class Multirate(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):
     differentiated: bool = eqx.field(static=True)
 
     term_structure = diffrax.AbstractTerm
-
-    @property
-    def interpolation_cls(self) -> Any:  # type: ignore[override]
-        return self.solver.interpolation_cls
+    # diffrax reads these, and sets the last two if the wrapped solver is implicit.
+    interpolation_cls: ClassVar[Any] = property(lambda self: self.solver.interpolation_cls)
+    root_finder = property(lambda self: self.solver.root_finder)
+    scan_kind = property(lambda self: self.solver.scan_kind)
 
     def error_order(self, terms: Any) -> Any:
         return self.solver.error_order(terms)

@@ -4,7 +4,7 @@ import equinox as eqx
 
 from jaxscm._errors import AccuracyWarning, SolveError, warn
 from jaxscm._inputs import concrete
-from jaxscm._status import FAILURES, RUNAWAY, Status, raise_at_run_time
+from jaxscm._status import RUNAWAY, Status, describe, raise_at_run_time
 from jaxscm.averages.errors import Errors
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.refinement import Request
@@ -29,14 +29,11 @@ def report(curve: Curve, errors: Errors, request: Request, used: Scheme, throw: 
     # The averages are always rough at the norms of a runaway, which says nothing of its cause.
     rough = used.order is None and errors.truncation > request.promise and errors.variance < RUNAWAY
     if throw and status != Status.INACCURATE:
-        what, remedy = FAILURES[status]
         alpha, largest = concrete(curve.final.alpha), concrete(curve.final.Q.max())
-        raise SolveError(
-            f"{what.capitalize()} at α = {alpha:.6g}, after {int(curve.steps):,} steps, where Q "
-            f"reaches {largest:.3g}; {remedy}, or pass throw=False for the part that it reached."
-            + (f" {cause}" if rough else ""),
-            curve,
-        )
+        where = f" at α = {alpha:.6g}, where Q reaches {largest:.3g}"
+        what = describe(status, where, steps=f"{curve.settings.max_steps:,} ")
+        message = f"{what}, or pass throw=False for the part that it reached."
+        raise SolveError(f"{message} {cause}" if rough else message, curve)
     if rough or status == Status.INACCURATE:
         warn(
             f"This curve may be off by more than {request.promise:.0e}: its truncation_error is "

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     import xarray
 
 FORMAT = "jaxscm.sweep"
+_STATUS_FLAGS = {
+    "flag_values": [*map(int, Status)],
+    "flag_meanings": " ".join(status.name for status in Status),
+}
 
 
 class Variable(NamedTuple):
@@ -66,6 +70,8 @@ def from_file(dataset: "xarray.Dataset") -> "xarray.Dataset":
     if "checksum" in dataset.attrs:
         require_unchanged(dataset)
         del dataset.attrs["checksum"]
+    if "status" in dataset:  # An older file lists fewer codes.
+        dataset["status"].attrs.update(_STATUS_FLAGS)
     return dataset.drop_encoding()
 
 
@@ -95,11 +101,7 @@ class Table(NamedTuple):
             name: xarray.Variable((*self.sizes, *variable.dims), arrays[name])
             for name, variable in self.layout.items()
         }
-        meanings = {
-            "flag_values": [*map(int, Status)],
-            "flag_meanings": " ".join(s.name for s in Status),
-        }
-        variables["status"].attrs.update(meanings)
+        variables["status"].attrs.update(_STATUS_FLAGS)
         return xarray.Dataset(variables, self.frame.coords, self.frame.attrs)
 
 

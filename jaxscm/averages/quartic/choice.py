@@ -131,7 +131,9 @@ def choose(
         if exact is not None and units <= _WIDTHS[type(exact)]:
             method = ClosedForm()
         else:
-            method = PairSeries() if units <= _WIDTHS[SeriesTerm] else Sobol()
+            # A kink needs so high an order that half the width is all that is worth the wait.
+            kinked = any(len(g.kinks) for g in students)
+            method = PairSeries() if units <= _WIDTHS[SeriesTerm] / (1 + kinked) else Sobol()
     if isinstance(method, Sobol):
         if not 4 * units <= method.points <= MAX_SAMPLED_NUMBERS // units:
             raise ValueError(
