@@ -5,23 +5,23 @@ import jaxlib
 import matplotlib
 import pytest
 
-# The tests' time is nearly all compilation. On this version, these flags save most of that.
+# The tests' time is nearly all compilation, which these flags halve on this version alone.
 if jaxlib.__version__.startswith("0.10."):
     os.environ.setdefault(
         "XLA_FLAGS",
-        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
+        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
         "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1",
     )
-
-# Tracing makes millions of short-lived objects, and records a traceback for each operation.
-gc.set_threshold(200_000, 20, 100)
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
+import jax
 from cases import ALPHA, DATA, START, scenario
 
 import jaxscm as scm
 
 matplotlib.use("Agg")
+gc.set_threshold(200_000, 20, 100)  # Tracing makes millions of short-lived objects.
 
 
 def pytest_addoption(parser):
@@ -43,6 +43,15 @@ def pytest_collection_modifyitems(config, items):
     if (wanted := config.getoption("tier")) != "all":
         config.hook.pytest_deselected(items=[item for item in items if tier(item) != wanted])
         items[:] = [item for item in items if tier(item) == wanted]
+
+
+@pytest.fixture
+def optimized():
+    """For a test that spends longer running than compiling."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="session")

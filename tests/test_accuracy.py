@@ -35,6 +35,7 @@ def test_a_chosen_order_reports_its_error_and_does_not_warn():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_an_undeclared_kink_warns_and_declaring_it_cures_it():
     exact = scm.solve(scenario("relu"), START, ALPHA)
     with pytest.warns(scm.AccuracyWarning, match=r"kink near x = 0: declare it") as caught:
@@ -47,6 +48,7 @@ def test_an_undeclared_kink_warns_and_declaring_it_cures_it():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_run_does_not_get_stuck_on_an_undeclared_kink():
     half_declared = scm.Activation(lambda x: jnp.clip(x, -1, 1), kinks=[1])
     with pytest.warns(scm.AccuracyWarning, match="kink near x = -1"):
@@ -64,6 +66,7 @@ def test_the_part_that_a_failed_run_reached_is_checked_too():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_very_large_norms_warn():
     with pytest.warns(scm.AccuracyWarning, match="norms reach 400"):
         curve = scm.solve(scenario("tanh", T=200 * np.diag([1, 2])), START, ALPHA)

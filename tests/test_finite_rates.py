@@ -62,6 +62,7 @@ def test_the_error_falls_to_rounding(g, method, end):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [None, "sobol"])
+@pytest.mark.usefixtures("optimized")
 def test_a_wide_network_agrees_with_sgd(method):
     problem = scm.Scenario("tanh", "tanh", np.eye(32), eta=0.03)
     start = scm.random_start(32, problem.T, dim=300, key=0, norm=0.5)

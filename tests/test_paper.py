@@ -31,6 +31,7 @@ def test_reproduce_draws_the_named_figure(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_reproduce_sets_the_1995_paper_against_the_computation(tmp_path, capsys):
     assert main(["reproduce", "saad1995", "--out", str(tmp_path)]) == 0
     assert len([*tmp_path.glob("saad1995-*.png")]) == 5

@@ -24,7 +24,9 @@ def problem(name):
 
 @pytest.mark.slow(but=["graded-", "gelu-learns-swish]", "relu-eta", "tanh-eta", "peer-erf-both"])
 @named(lambda case: case["group"] != "gradient")
-def test_curve(name):
+def test_curve(name, request):
+    if CASES[name]["group"] == "wide" or CASES[name]["scenario"]["student"] in ("elu", "hard_tanh"):
+        request.getfixturevalue("optimized")
     curve = scm.solve(*problem(name))
     assert curve.status == scm.Status.SUCCESS
     for quantity, expected in CASES[name]["expected"].items():

@@ -36,6 +36,7 @@ def distance(runs, curve, names=("eps_g", "Q", "R", "v")):
     ("student", "teacher", "eta"),
     [("tanh", "tanh", 1), ("relu", "relu", 0.8), ("gelu", "erf", 0.7)],
 )
+@pytest.mark.usefixtures("optimized")
 def test_sgd_follows_the_full_equations_and_not_the_small_eta_ones(student, teacher, eta):
     problem = scm.Scenario(student, teacher, T, eta)
     runs = simulated(problem)
@@ -57,6 +58,7 @@ def test_sgd_follows_the_full_equations_and_not_the_small_eta_ones(student, teac
     ],
     ids=lambda term: next(iter(term)),
 )
+@pytest.mark.usefixtures("optimized")
 def test_each_term_of_the_model(term):
     problem = RELU.replace(**term)
     runs = simulated(problem)
@@ -65,6 +67,7 @@ def test_each_term_of_the_model(term):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_fixed_second_layer_and_binary_inputs():
     start = scm.State(START.Q, START.R, v=[0.5, -1.2])
     runs = simulated(RELU, start, inputs="binary", test_examples=1000)
@@ -72,6 +75,7 @@ def test_a_fixed_second_layer_and_binary_inputs():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_one_linear_unit_follows_the_exact_law_of_a_small_dimension():
     """One example takes ⟨|w − w*|²⟩ to 1 − 2η/d + η² ⟨|ξ|² ξ_1²⟩/d² times itself."""
     problem, start, d = scm.Scenario("linear", "linear", [[1]], eta=0.5), scm.State([[0]], [[0]]), 3
@@ -91,6 +95,7 @@ def test_runs_start_with_exactly_the_given_overlaps(rank):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_drifting_teacher_keeps_its_overlaps():
     """A student that stands still sees R decay, and the error return to that of R = 0."""
     problem, start = RELU.replace(eta=0, drift=1), scm.State(T, T)

@@ -1,5 +1,7 @@
 """Evaluating the η² term seldom, against erf's closed form evaluated in every stage."""
 
+import functools
+
 import diffrax
 import jax
 import numpy as np
@@ -45,6 +47,27 @@ def test_a_plateau_of_nearly_equal_units_ends_on_time(seed):
         problem(1.0), scm.State(0.3 * np.eye(2), seed * np.eye(2)), np.linspace(0, 700, 11)
     )
     assert found.eps_g[-1] < 1e-4
+
+
+def test_a_plateau_that_ends_long_after_the_term_has_last_changed():
+    start = scm.State(np.diag([0.2, 0.3]), 1e-9 * np.eye(2))
+    found, _ = assert_same_curve(problem(1.0, T=np.eye(2)), start, np.linspace(200, 500, 11))
+    assert found.eps_g[0] > 0.02 > 100 * found.eps_g[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ramp", [(0, 0, 10), (0.2, 1500, 1700)], ids=["warm-up", "late"])
+def test_a_smooth_schedule(ramp):
+    low, begin, end = ramp
+    eta = scm.Schedule(
+        functools.partial(smooth_step, *map(np.float64, (low, (begin + end) / 2, end - begin)))
+    )
+    assert_same_curve(problem(eta, noise_std=0.1), alpha=ALPHA * (end + 100) / 100)
+
+
+def smooth_step(low, middle, width, alpha):
+    rise = [jax.numpy.tanh(4 * (t - middle) / width) for t in (0, alpha)]
+    return low + (rise[1] - rise[0]) / 2
 
 
 @pytest.mark.parametrize("eta", [1.0, 1.5])
@@ -103,6 +126,7 @@ def test_slopes_hold_all_along_the_curve(start):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_the_guess_suffices_under_jit_and_vmap():
     def solve(case, eta):
         return scm.solve(case.replace(eta=eta), START, ALPHA)
@@ -152,6 +176,7 @@ def test_slow_closed_forms_keep_their_promise(g, K, eta, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_sixteen_units():
     case = scm.Scenario("erf", "erf", np.eye(16), eta=0.1)
     start = scm.random_start(16, case.T, dim=100, key=0, norm=0.5)
@@ -163,6 +188,7 @@ def test_sixteen_units():
 @pytest.mark.slow
 @pytest.mark.parametrize(("eta", "dim"), [(0.1, 1e2), (0.5, 1e4), (0.5, 1e12), (1.1, 1e4)])
 @pytest.mark.filterwarnings("ignore::jaxscm.AccuracyWarning")
+@pytest.mark.usefixtures("optimized")
 def test_a_sampled_curve_is_right_or_says_so(eta, dim):
     case, alpha = scm.Scenario("erf", "erf", np.eye(4), eta), np.linspace(0, 2000, 201)
     start = scm.random_start(4, case.T, dim=int(dim), key=0)
@@ -181,6 +207,7 @@ def test_units_that_merge_do_not_diverge(eta):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_kinked_student_by_the_series():
     case = scenario("relu", T=T, eta=0.9, small_eta=False)
     found = scm.solve(case, START, ALPHA, method="pair-series")
@@ -193,6 +220,7 @@ def test_a_kinked_student_by_the_series():
     ("student", "teacher", "promise"),
     [("relu", "tanh", 1e-3), ("hard_tanh", "hard_tanh", 1e-3), ("elu", "elu", 1e-4)],
 )
+@pytest.mark.usefixtures("optimized")
 def test_kinked_students_keep_their_promise(student, teacher, promise):
     """One unit has only two fields, so its equations can be integrated directly."""
     f, g, eta = (*map(oracles.FUNCTIONS.get, (student, teacher)), 1.0)

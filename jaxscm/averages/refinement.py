@@ -94,11 +94,11 @@ class Request:
 
     def likely_cause(self, tried: Scheme, errors: Errors) -> str:
         """Why the result is not accurate, and the remedy."""
-        _, pairs, eta_term, variance, extrapolation, _ = (concrete(x) for x in errors)
+        _, pairs, eta_term, variance, extrapolation, _ = map(float, jax.lax.stop_gradient(errors))
         if extrapolation > max(pairs, eta_term) and not self._has_undeclared_kink():
             return "The run amplifies the integrator's errors: lower rtol."
         at_fault = self.method_in(tried) if eta_term > pairs else None
-        return accuracy.likely_cause(self.activations, float(variance), at_fault)
+        return accuracy.likely_cause(self.activations, variance, at_fault)
 
     def _resolution_for(self, variance: float | None) -> int:
         return accuracy.first_resolution(

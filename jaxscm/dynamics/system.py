@@ -108,7 +108,7 @@ class System(NamedTuple):
             lopsided = jnp.maximum(lopsided, jnp.abs(norms[:, None] - norms))
             return lopsided, jnp.abs(norms[:, None] + norms - 2 * Q)
 
-        tail = _TAIL[self.averages.scheme.differentiated] * self.eps_g(t, y)
+        tail = _TAIL[self.differentiated] * self.eps_g(t, y)
         parts = [jnp.abs(error).max() / (tail + floor)]
         for change, size in zip(differences(error), differences(y), strict=True):
             parts.append(jnp.max(change / (size + floor)))
@@ -117,6 +117,10 @@ class System(NamedTuple):
     def is_unreal(self, y: Rows) -> Bool[Array, ""]:
         """The cut equations of a fixed `order` need not keep the overlaps real."""
         return is_unreal(y[:, : len(y)]) & (self.averages.scheme.order is None)
+
+    @property
+    def differentiated(self) -> bool:
+        return self.averages.scheme.differentiated
 
     @property
     def stops(self) -> Float[Array, " jumps"] | None:

@@ -100,7 +100,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     first_step: Scalar
     largest: Scalar  # Of any overlap.
     longest: Scalar | None  # Of any step.
-    slow_tolerance: Scalar | None
+    slow_tolerance: Scalar
     reach: float | None = eqx.field(static=True)
     controls_tail: bool = eqx.field(static=True)
 
@@ -161,7 +161,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
             step = jnp.minimum(step, self.longest)
         if self.reach is not None:
             reach, growth = self.reach, 3 * self.rtol ** (1 / error_order)
-            if report is not None and system.averages.scheme.differentiated:
+            if report is not None and system.differentiated:
                 reach, growth = min(reach, _SLOW_REACH * len(y)), min(growth, _SLOW_GROWTH)
             step = jnp.minimum(step, self._cap(t, reach, growth, stiffness.radius))
             if self.controls_tail:

@@ -126,7 +126,7 @@ def _trajectory(
         (~finished, Status.NUMERICAL_FAILURE),
         (~(errors.worst <= scheme.promise), Status.INACCURATE),
     ]
-    status = jnp.select(*map(list, zip(*outcomes, strict=True)), Status.SUCCESS)
+    status = jnp.select([x for x, _ in outcomes], [x for _, x in outcomes], Status.SUCCESS)
     final = system.unpack(final_t, final_y)
     return (over_time, final), (reached, status, solution.stats["num_steps"], errors)
 
@@ -163,13 +163,13 @@ def _run(
     field = Field(system, jumps, None if blank is None else History.empty(blank))
     # The error control does not see derivatives, so they get Dopri8's shorter, more exact steps.
     method = plan.solver or (diffrax.Dopri8() if plan.adjoint else Stabilized6())
-    solver, slow_tolerance = guarded(method, plan.rtol, plan.atol), None
+    solver = guarded(method, plan.rtol, plan.atol)
+    rtol = jnp.clip(scheme.promise / 1000, min(1e-9, plan.rtol), plan.rtol)
+    slow_tolerance = jax.lax.stop_gradient(_SLOW_TOLERANCE * rtol / scheme.caution)
     longest = (t1 - t0) / _LEAST_STEPS if system.may_hide_features else None
     first_step = jnp.fmin(0.02 / system.speed(t0, y0), t1 - t0 if longest is None else longest)
     if blank is not None:
-        rtol = jnp.clip(scheme.promise / 1000, min(1e-9, plan.rtol), plan.rtol)
-        slow_tolerance = jax.lax.stop_gradient(_SLOW_TOLERANCE * rtol / scheme.caution)
-        solver = Multirate(solver, slow_tolerance, scheme.differentiated)
+        solver = Multirate(solver, slow_tolerance)
         # At a start with a tiny norm, the derivative of the first sample is mostly rounding.
         first = first_interval(slow_tolerance, field, t0, y0) / (20 if plan.adjoint else 1)
         first_step = jnp.fmin(first_step, first)
@@ -187,7 +187,7 @@ def _run(
     if until is not None:
         newton: Any = optimistix.Newton(rtol=epsilon() ** 0.6, atol=epsilon() ** 0.6)
         event = diffrax.Event(lambda t, y, args, **_: args.system.eps_g(t, y) / until - 1, newton)
-    forward = isinstance(plan.adjoint, diffrax.ForwardMode | None)
+    reverse = None if isinstance(plan.adjoint, diffrax.ForwardMode) else plan.adjoint
     saved = diffrax.SubSaveAt(ts=times), diffrax.SubSaveAt(t1=True)
     return diffrax.diffeqsolve(
         diffrax.ODETerm(rates),
@@ -199,7 +199,7 @@ def _run(
         field,
         saveat=diffrax.SaveAt(subs=saved, controller_state=True),
         stepsize_controller=controller,
-        adjoint=_Forward(times) if forward or plan.adjoint is None else plan.adjoint,
+        adjoint=reverse or _Forward(times),
         event=event,
         max_steps=plan.max_steps,
         throw=False,

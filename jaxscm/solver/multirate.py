@@ -9,13 +9,13 @@ Each new sample shows how far off the cubic was, which sets the time to the next
 controller also adds those errors up along the run; see `propagation.py`.
 """
 
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxscm._types import Scalar
 from jaxscm.dynamics.system import Rows, Slow, System
@@ -27,11 +27,11 @@ _GROWTH = 2.5  # Of an interval over the one before.
 
 
 class History(NamedTuple):
-    """Newton's form of the polynomial through the last `count` samples, the newest first."""
+    """Newton's form of the polynomial through the last `size` samples, the newest first."""
 
     times: Float[Array, " samples"]
     differences: Float[Array, "samples *slow"]
-    count: Int[Array, ""]
+    size: Int[Array, ""]
 
     @classmethod
     def empty(cls, blank: Slow) -> "History":
@@ -46,11 +46,11 @@ class History(NamedTuple):
     def extended(self, t: Scalar, value: Slow) -> "History":
         differences = [value]
         for n in range(_SAMPLES - 1):
-            known = n < self.count
+            known = n < self.size
             span = jnp.where(known, t - self.times[n], 1)
             differences.append(jnp.where(known, (differences[n] - self.differences[n]) / span, 0))
-        count = jnp.minimum(self.count + 1, _SAMPLES)
-        return History(jnp.append(t, self.times[:-1]), jnp.stack(differences), count)
+        size = jnp.minimum(self.size + 1, _SAMPLES)
+        return History(jnp.append(t, self.times[:-1]), jnp.stack(differences), size)
 
 
 class Field(NamedTuple):
@@ -83,18 +83,25 @@ class _Sampled(NamedTuple):
     history: History
     errors: Float[Array, "causes *slow"]
     interval: Scalar  # How far the errors so far allow the polynomial to reach.
-    last_step: Scalar
+    y: Rows  # At the newest sample.
+    distance: Scalar  # Between the last two samples.
+
+    def is_due(self, system: System, y: Rows, until: Scalar) -> Bool[Array, ""]:
+        """The polynomial may reach only a few times as far as its samples lie apart.
+
+        That holds for y as it does for time: a plateau can end long after W has last changed.
+        """
+        newest, before = self.history.times[:2]
+        late = until - newest > jnp.minimum(self.interval, _GROWTH * (newest - before))
+        far = jnp.abs(y - self.y).max() > _GROWTH * self.distance + system.rounding(y)
+        return late | far | (self.history.size < _SAMPLES)
 
 
 class Multirate(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):
-    """Keeps the error that one interval adds to y below `tolerance`.
+    """Keeps the error that one interval adds to y below `tolerance`."""
 
-    The error control does not see derivatives, so a `differentiated` run samples at every step.
-    """
-
-    solver: diffrax.AbstractSolver
+    solver: diffrax.AbstractSolver  # type: ignore[misc]
     tolerance: Scalar
-    differentiated: bool = eqx.field(static=True)
 
     term_structure = diffrax.AbstractTerm
     # diffrax reads these, and sets the last two if the wrapped solver is implicit.
@@ -111,61 +118,59 @@ class Multirate(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
         errors = jnp.zeros((count_causes(args, t0, y0), *args.history.differences.shape[1:]))
         zero = jnp.zeros(())
-        return self.solver.init(terms, t0, t1, y0, args), _Sampled(args.history, errors, zero, zero)
+        sampled = _Sampled(args.history, errors, zero, jax.lax.stop_gradient(y0), zero)
+        return self.solver.init(terms, t0, t1, y0, args), sampled, zero
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        inner, sampled = solver_state
-        step, (newest, before, *_) = jax.lax.stop_gradient((t1 - t0, list(sampled.history.times)))
-        reach = jnp.minimum(sampled.interval, _GROWTH * (newest - before))
-        # A step that has to shrink has met something that the polynomial cannot know of.
-        due = made_jump | (t1 - newest > reach) | (step < sampled.last_step / 2)
-        due |= sampled.history.count < _SAMPLES
+        (inner, last, last_step), step = solver_state, jax.lax.stop_gradient(t1 - t0)
         # W has a corner where the rates jump, so the older samples are of no use.
-        history = sampled.history._replace(count=jnp.where(made_jump, 0, sampled.history.count))
-
-        def resample() -> _Sampled:
-            return _resampled(self.tolerance, sampled._replace(history=history), args, t0, y0)
-
-        sampled = (
-            resample() if self.differentiated else jax.lax.cond(due, resample, lambda: sampled)
-        )
-        changed = jnp.asarray(self.differentiated) | due
+        history = last.history._replace(size=jnp.where(made_jump, 0, last.history.size))
+        last = last._replace(history=history)
+        resample = functools.partial(_resampled, self.tolerance, last, args, t0, y0)
+        if args.system.differentiated:  # The error control does not see derivatives.
+            due, sampled = jnp.array(True), resample()
+        else:
+            # A step that has to shrink has met something that the polynomial cannot know of.
+            due = last.is_due(args.system, y0, t1) | (step < last_step / 2)
+            sampled = jax.lax.cond(due, resample, lambda: last)
         field = args._replace(history=sampled.history)
-        y1, error, dense, inner, result = self.solver.step(terms, t0, t1, y0, field, inner, changed)
+        y1, error, dense, inner, result = self.solver.step(terms, t0, t1, y0, field, inner, due)
 
-        elapsed = t1 - sampled.history.times[0]
+        # The rates may grow from zero within the step, as in a warm-up of η.
+        first = jnp.minimum(*(first_interval(self.tolerance, args, t, y0) for t in (t0, t1)))
+        interval = jnp.where(sampled.history.size > 1, sampled.interval, first)
+        assert error is not None
         report = StepReport(
-            jnp.where(step > 1.5 * sampled.interval, jnp.inf, error),
-            jnp.minimum(sampled.interval, _GROWTH * elapsed),
+            jnp.where(step > 1.5 * interval, jnp.inf, error),
+            jnp.minimum(interval, _GROWTH * (t1 - sampled.history.times[0])),
             sampled.history.at((t0 + t1) / 2),
             sampled.errors,
         )
-        state = inner, sampled._replace(last_step=step)
-        return y1, jax.lax.stop_gradient(report), dense, state, result
+        return y1, jax.lax.stop_gradient(report), dense, (inner, sampled, step), result
 
 
 @jax.jit
 def _resampled(tolerance: Scalar, last: _Sampled, field: Field, t: Scalar, y: Rows) -> _Sampled:
     value, own_errors = _sample(field.system, field.inside(t), y)
     history = last.history.extended(t, value)
-    old, field, t, y, value = jax.lax.stop_gradient((last.history, field, t, y, value))
+    last, field, t, y, value = jax.lax.stop_gradient((last, field, t, y, value))
+    old = last.history
     system, elapsed, inside = field.system, t - old.times[0], field.inside(t)
-    missed = jnp.where(old.count > 0, _MEAN_ERROR * (value - old.at(t)), 0)
+    missed = jnp.where(old.size > 0, _MEAN_ERROR * (value - old.at(t)), 0)
     error = elapsed * jax.jvp(lambda W: system.rates(inside, y, W), [value], [missed])[1]
 
     def allowed(size: Scalar) -> Scalar:
-        return 0.85 * elapsed * (tolerance / size) ** (1 / (old.count + 1))
+        return 0.85 * elapsed * (tolerance / size) ** (1 / (old.size + 1))
 
     absolute = allowed(jnp.max(jnp.abs(error) / jnp.maximum(jnp.abs(y), 1)))
     relative = allowed(system.relative_error(t, y, error, system.rounding(y) / tolerance))
     # Noise in the samples must not stall the run.
     shortest = 0.3 / system.speed(inside, y)
     interval = jnp.fmin(absolute, jnp.fmax(relative, shortest))
-    interval = jnp.where(old.count > 0, interval, first_interval(tolerance, field, t, y))
     errors = jnp.concatenate([missed[None], jax.lax.stop_gradient(own_errors)])
-    return _Sampled(history, errors, interval, last.last_step)
+    return _Sampled(history, errors, interval, y, jnp.abs(y - last.y).max())
 
 
 def first_interval(tolerance: Scalar, field: Field, t: Scalar, y: Rows) -> Scalar:
