@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 from jaxscm._inputs import (
     Verdict,
     all_of,
+    as_array,
     as_floats,
     concrete,
     is_semidefinite,
@@ -15,6 +16,7 @@ from jaxscm._inputs import (
     require,
 )
 from jaxscm._modules import check_once
+from jaxscm._types import Scalar
 from jaxscm.averages.accuracy import as_order, as_resolution
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic.choice import as_method, choose
@@ -116,6 +118,13 @@ def as_times(
             0.0 if start is None else start.alpha,
         ),
     )
+
+
+def as_error_level(name: str, value: Any) -> tuple[Scalar | None, Verdict]:
+    if value is None:
+        return None, True
+    level = as_array(name, value, 0)
+    return level, require(lambda _, x: x > 0, f"{name} must be above 0; give an ε_g.", level)
 
 
 def as_request(

@@ -160,10 +160,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         if self.longest is not None:
             step = jnp.minimum(step, self.longest)
         if self.reach is not None:
-            reach, growth = self.reach, 3 * self.rtol ** (1 / error_order)
-            if report is not None and system.differentiated:
-                reach, growth = min(reach, _SLOW_REACH * len(y)), min(growth, _SLOW_GROWTH)
-            step = jnp.minimum(step, self._cap(t, reach, growth, stiffness.radius))
+            step = jnp.minimum(step, self._cap(field, t, y, stiffness.radius, error_order))
             if self.controls_tail:
                 allowed = _TAIL * system.eps_g(t, y) + 4 * epsilon() * jnp.abs(y).max()
                 enough = (t1 - t0) * (allowed / jnp.abs(error).max()) ** (1 / error_order)
@@ -180,7 +177,10 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         state = ControllerState(control, stiffness, chatter, waypoints, drift)
         return keep, start, end, jumped, state, result
 
-    def _cap(self, t: Any, reach: float, growth: float, radius: Scalar) -> Scalar:
+    def _cap(self, field: Field, t: Scalar, y: Rows, radius: Scalar, error_order: Any) -> Scalar:
+        reach, growth = self.reach or 0, 3 * self.rtol ** (1 / error_order)
+        if field.history is not None and field.system.differentiated:
+            reach, growth = min(reach, _SLOW_REACH * len(y)), min(growth, _SLOW_GROWTH)
         # A run may start at rest while its derivatives relax, unseen by the error control. Steps
         # that grow with the time elapsed follow each mode for as long as it matters.
         early = growth * (t - self.beginning + 3 / radius)

@@ -5,9 +5,8 @@ from typing import Any
 
 import diffrax
 
-from jaxscm._inputs import Verdict, as_array, as_count, as_flag, as_positive, require
+from jaxscm._inputs import as_count, as_flag, as_positive
 from jaxscm._precision import by_precision, epsilon
-from jaxscm._types import Scalar
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.refinement import Request
 from jaxscm.solver.curve import Settings
@@ -61,13 +60,6 @@ def as_plan(
         )
     max_steps, progress = as_count("max_steps", max_steps, 10**8), as_flag("progress", progress)
     return Plan(solver, adjoint, rtol, atol, max_steps, trains_v, progress)
-
-
-def as_error_level(name: str, value: Any) -> tuple[Scalar | None, Verdict]:
-    if value is None:
-        return None, True
-    level = as_array(name, value, 0)
-    return level, require(lambda _, x: x > 0, f"{name} must be above 0; give an ε_g.", level)
 
 
 def _as_tolerance(name: str, value: Any, least: float) -> float:

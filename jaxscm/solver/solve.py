@@ -19,6 +19,7 @@ from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.seeds import warn_of_lost_seed
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import (
+    as_error_level,
     as_request,
     as_times,
     check_problem,
@@ -27,7 +28,7 @@ from jaxscm.dynamics.validation import (
 )
 from jaxscm.solver.curve import Curve
 from jaxscm.solver.integration import fits_one_kernel, integrate, integrate_in_one_kernel
-from jaxscm.solver.options import MAX_STEPS, as_error_level, as_plan
+from jaxscm.solver.options import MAX_STEPS, as_plan
 from jaxscm.solver.reporting import report
 from jaxscm.solver.watch import watching
 
@@ -104,8 +105,9 @@ def solve(
         run = integrate_in_one_kernel if fused else integrate
         results, errors = run(chosen, scheme, *problem, None if valid is True else valid)
         status = concrete(results["status"])
-        refinable = status is not None and status <= Status.INACCURATE
-        return (results, errors), errors if refinable else None
+        # An accurate curve may still need a higher order for its tail.
+        doubtful = status == Status.SUCCESS and request.chooses_order
+        return (results, errors), errors if doubtful or status == Status.INACCURATE else None
 
     leaves = jax.tree.leaves((scenario, start, alpha))
     traced = any(isinstance(x, jax.core.Tracer) and concrete(x) is None for x in leaves)

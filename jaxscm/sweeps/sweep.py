@@ -12,8 +12,7 @@ from jaxscm._precision import dtype
 from jaxscm.averages.quartic.choice import as_method, to_text
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
-from jaxscm.dynamics.validation import are_possible, as_times, check_types
-from jaxscm.solver.options import as_error_level
+from jaxscm.dynamics.validation import are_possible, as_error_level, as_times, check_types
 from jaxscm.storage.atomic import PathLike
 from jaxscm.storage.store import Store
 from jaxscm.storage.tables import Chunked, InMemory, Table, widest
