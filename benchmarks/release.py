@@ -23,7 +23,7 @@ ROOT, RELEASE = Path(__file__).parents[1], "fec4316"
 # How many warm calls each side gets.
 ROUNDS = {
     "tanh-eta": 15,
-    "wide-tanh-four": 3,
+    "wide-tanh-four": 6,
     "spline-gradient": 2,
     "erf-sweep": 5,
     "relu-eta": 30,

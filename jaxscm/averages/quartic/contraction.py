@@ -58,7 +58,9 @@ def covariances_on_a_line(
     fixed = jax.lax.stop_gradient(row := A[:, :, 0])
     row += fixed / jnp.maximum(jnp.linalg.norm(fixed, axis=-1, keepdims=True), 1) - fixed
     first, second = (powers(row[..., axis, None], np.arange(order)) for axis in (0, 1))
-    terms = jnp.einsum("ijp,jpq,ijq->ipq", first, G, second, precision=FULL) * spread
+    terms = (first[..., None] * G * second[..., None, :]).reshape(len(F), len(G), -1)
+    terms = jnp.matmul(jnp.ones((len(F), 1, len(G))), terms, precision=FULL)
+    terms = terms.reshape(spread.shape) * spread
     return _by_degree(terms).T
 
 
@@ -75,7 +77,9 @@ def remainder(
     half = len(terms) // 2  # Degrees count in twos, since symmetry often cancels the odd ones.
     above = np.clip(np.arange(1, half + 1) - half * _BLOCK ** np.array([[2], [1]]), 0, 1)
     blocks = np.repeat([above[0] - above[1], above[1]], 2, axis=1)
-    bound = jnp.sqrt(_by_degree((F * F).sum(axis=0)) * _by_degree((G * G).sum(axis=0)))
+    # As products with ones, for the reason given in `_total`.
+    squares = [jnp.tensordot(jnp.ones(len(x)), x * x, 1, precision=FULL) for x in (F, G)]
+    bound = jnp.sqrt(_by_degree(squares[0]) * _by_degree(squares[1]))
     before, last = full_dot(blocks, bound)
     ratio = jnp.fmin(last / before, _BLOCK)
     ends = np.triu(np.tile(blocks[1], (len(terms), 1)))[::2]
