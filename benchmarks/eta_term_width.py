@@ -12,19 +12,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from measure import in_a_fresh_process, machine, peak_memory, print_table
+from measure import first_and_warm, in_a_fresh_process, machine, peak_memory, print_table
 from references import error, plain_erf, problem
 
 import jaxscm as scm
-
-
-def first_and_warm(run: Callable[[], Any]) -> tuple[Any, float, float]:
-    seconds = []
-    for _ in range(2):
-        began = time.perf_counter()
-        result = jax.block_until_ready(run())
-        seconds.append(time.perf_counter() - began)
-    return result, *seconds
 
 
 def beside_sgd(name: str) -> list[str]:

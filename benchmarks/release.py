@@ -6,20 +6,14 @@ Each side has a process of its own. They take turns, and the best warm time coun
 """
 
 import functools
-import multiprocessing
-import shutil
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measure import machine, print_table
+from measure import machine, print_table, process, release
 
-ROOT, RELEASE = Path(__file__).parents[1], "fec4316"
 # How many warm calls each side gets.
 ROUNDS = {
     "tanh-eta": 15,
@@ -68,10 +62,6 @@ def timed(name: str) -> tuple[float, np.ndarray]:
     return time.perf_counter() - began, result
 
 
-def use(folder: Path) -> None:
-    sys.path.insert(0, str(folder))
-
-
 def row(name: str, sides: list[Any]) -> list[str]:
     (first_then, then), (first_now, now) = (side.apply(timed, [name]) for side in sides)
     rounds = [[side.apply(timed, [name])[0] for side in sides] for _ in range(ROUNDS[name])]
@@ -83,14 +73,9 @@ def row(name: str, sides: list[Any]) -> list[str]:
 
 def main() -> None:
     print(machine(), end="\n\n")
-    spawn = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder:
-        archive = Path(folder) / "release.tar"
-        subprocess.run(["git", "archive", "-o", archive, RELEASE, "jaxscm"], cwd=ROOT, check=True)
-        shutil.unpack_archive(archive, folder, filter="data")
-        with spawn.Pool(1, use, [folder]) as release, spawn.Pool(1, use, [ROOT]) as ours:
-            header = ["case", "release", "now", "speed-up", "largest difference", "first calls"]
-            print_table(header, (row(name, [release, ours]) for name in sys.argv[1:] or ROUNDS))
+    with release() as folder, process(folder) as old, process() as ours:
+        header = ["case", "release", "now", "speed-up", "largest difference", "first calls"]
+        print_table(header, (row(name, [old, ours]) for name in sys.argv[1:] or ROUNDS))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from jaxscm import (
     schedules,
     trainable,
 )
+from jaxscm._disk_cache import enable_disk_cache
 from jaxscm._errors import AccuracyWarning, OptimizationWarning, SeedWarning, SolveError
 from jaxscm._status import Status
 from jaxscm._version import __version__
@@ -62,6 +63,7 @@ __all__ = [
     "activations",
     "analysis",
     "critical_eta",
+    "enable_disk_cache",
     "fixed_point",
     "functional_derivative",
     "generalization_error",

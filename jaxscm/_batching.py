@@ -20,12 +20,10 @@ def bounded_vmap(function: Callable[..., Any], elements_per_item: int) -> Callab
 
 def in_chunks(batched: Callable[..., Any], elements_per_item: int) -> Callable[..., Any]:
     """The same for a function that takes a leading axis itself."""
-    # A CPU is fastest within its cache, and a GPU when it is full.
-    budget = 2**19 if on_cpu() else 2**24
 
     def mapped(*arguments: Any) -> Any:
         items = len(jax.tree.leaves(arguments)[0])
-        chunks = math.ceil(items / max(1, budget // elements_per_item))
+        chunks = math.ceil(items / _items_at_once(elements_per_item))
         if chunks == 1:
             return batched(*arguments)
         # Repeating the last item evens the chunks out, so the function is compiled only once.
@@ -36,6 +34,31 @@ def in_chunks(batched: Callable[..., Any], elements_per_item: int) -> Callable[.
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:items], results)
 
     return mapped
+
+
+def leading_vmap(
+    function: Callable[..., Any], elements_per_item: int, count: Any
+) -> Callable[..., Any]:
+    """For a function that gives one number. Items from `count` on repeat the result before them."""
+
+    def mapped(*arguments: Any) -> Any:
+        items = len(arguments[0])
+        size = min(items, _items_at_once(elements_per_item), 32 if on_cpu() else items)
+
+        def chunk(n: Any, results: Any) -> Any:
+            taken = (jax.lax.dynamic_slice_in_dim(x, n * size, size) for x in arguments)
+            found = jax.vmap(function)(*taken)
+            return jax.lax.dynamic_update_slice_in_dim(results, found, n * size, 0)
+
+        results = jax.lax.fori_loop(0, (count + size - 1) // size, chunk, jnp.zeros(items))
+        return jnp.where(np.arange(items) < count, results, results[count - 1])
+
+    return mapped
+
+
+def _items_at_once(elements_per_item: int) -> int:
+    """A CPU is fastest within its cache, and a GPU when it is full."""
+    return max(1, (2**19 if on_cpu() else 2**24) // elements_per_item)
 
 
 def looped_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,4 +83,15 @@ def summed_map(function: Callable[..., Any], elements_per_item: int) -> Callable
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return platform() == "cpu"
+
+
+def platform() -> str:
+    """Where a program would run now."""
+    chosen = default_device()
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+
+def default_device() -> Any:
+    """What `jax.default_device` has set in this thread: a device, a platform's name or None."""
+    return jax.default_device.value

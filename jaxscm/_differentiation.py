@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from jaxscm._precision import full_dot
+from jaxscm._waiting import waiting
 
 # Up to this many numbers, forward mode runs faster than reverse mode and compiles in half the time.
 FEW = 3
@@ -48,7 +49,8 @@ def in_the_faster_mode(plain: Function, forward: Function, reverse: Function) ->
         filled = jax.tree.map(
             lambda x, given: jnp.zeros_like(x) if given is None else given, values, cotangents[0]
         )
-        return pull_back(filled)[0]
+        with waiting("gradient"):
+            return pull_back(filled)[0]
 
     return function
 

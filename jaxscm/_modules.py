@@ -1,6 +1,7 @@
 """Describing Equinox modules, and skipping constructors that a small solve has no time for."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,9 +10,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxscm._inputs import Verdict, show
+from jaxscm._batching import default_device
+from jaxscm._inputs import Verdict, concrete, show
+from jaxscm._precision import dtype
 
 Module = TypeVar("Module", bound=eqx.Module)
+Result = TypeVar("Result")
 
 _passed: weakref.WeakValueDictionary[int, eqx.Module] = weakref.WeakValueDictionary()
 
@@ -49,6 +53,26 @@ def assemble(kind: type[Module], **fields: Any) -> Module:
     for name, value in fields.items():
         object.__setattr__(module, name, value)
     return module
+
+
+def cached_by_value(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Keyed by the numbers in its first argument, a pytree. Unknown ones bypass the cache."""
+
+    @functools.lru_cache(maxsize=128)
+    def cached(structure: Any, leaves: Any, context: Any, *others: Any) -> Result:
+        arrays = (np.frombuffer(x, kind).reshape(shape) for x, kind, shape in leaves)
+        return function(structure.unflatten(arrays), *others)
+
+    @functools.wraps(function)
+    def looked_up(tree: Any, *others: Any) -> Result:
+        leaves, structure = jax.tree.flatten(tree)
+        values: list[Any] = [concrete(leaf) for leaf in leaves]
+        if any(value is None for value in values):
+            return function(tree, *others)
+        key = tuple((x.tobytes(), x.dtype, x.shape) for x in values)
+        return cached(structure, key, (dtype(), default_device()), *others)
+
+    return looked_up
 
 
 def check_once(check: Callable[[Module], Verdict], module: Module) -> Verdict:

@@ -59,7 +59,7 @@ jax.monitoring.register_event_duration_secs_listener(
 
 def compilations():
     """How many solvers this process has compiled."""
-    names = "jit(_integrate)", "jit(_solve_batch)"
+    names = "jit(integrate)", "jit(_solve_batch)"
     return sum(
         event.endswith("backend_compile_duration") and name in names for event, name in _compiled
     )

@@ -42,9 +42,9 @@ def solved(monkeypatch):
     """The number of points in each chunk that gets solved from here on."""
     counts, solve_chunk = [], workers.solve_chunk
 
-    def counted(task):
+    def counted(task, is_wanted):
         counts.append(sum(len(problems.places) for _, problems in task.parts))
-        return solve_chunk(task)
+        return solve_chunk(task, is_wanted)
 
     monkeypatch.setattr(workers, "solve_chunk", counted)
     return counts
@@ -65,7 +65,7 @@ from cases import ALPHA, START, scenario
 from jaxscm.sweeps import workers
 
 solve_chunk = workers.solve_chunk
-workers.solve_chunk = lambda task: time.sleep(0.2) or solve_chunk(task)
+workers.solve_chunk = lambda *task: time.sleep(0.2) or solve_chunk(*task)
 over = {"eta": np.linspace(0.5, 2, 200)}
 scm.sweep(scenario("erf"), START, ALPHA, over, store=sys.argv[1], chunk_size=2)
 """

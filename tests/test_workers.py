@@ -25,19 +25,20 @@ if sys.argv[1] == "gpu":  # The same programs, on CPU devices.
     jax.default_backend = lambda: "gpu"
 import jaxscm as scm
 from cases import ALPHA, START, scenario
-from jaxscm.sweeps import kernel
+from jaxscm import _compiling
 
-used, call = set(), kernel._Program.__call__
+used, compile = set(), _compiling.compile_in_background
 
-def watched(program, *arguments):
-    used.update(arguments[-1].devices())
-    text = program._lower(*arguments).as_text()
+def watched(lowered, one_kernel):
+    text = lowered.as_text()
     assert "callback" not in text
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
-    return call(program, *arguments)
+    program = compile(lowered, one_kernel)
+    used.update(program.result().output_shardings.final.Q.device_set)
+    return program
 
-kernel._Program.__call__ = watched
+_compiling.compile_in_background = watched
 over = {"eta": [0.2, 0.4, 0.6, 0.8, 1.0, 1.2, 30, 0.1]}
 table = scm.sweep(scenario("relu", small_eta=False), START, ALPHA, over, chunk_size=3)
 assert len(used) == 2, used

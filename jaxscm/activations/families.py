@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._inputs import as_array, as_positive, is_traced, show
@@ -50,47 +48,13 @@ class Spline(NamedActivation):
         return f"Spline(values={show(self.values)}, span={self.span:g})"
 
     def _apply(self, x: Values) -> Values:
-        # No derivative rule here: a store's digest covers each operation of a user's function.
-        u, heights, (left, right), blend = self._parts(x)
-        bumps = _unit_bumps(u, len(heights))
-        return left + blend * (right - left) + full_dot(bumps, heights)
-
-    def _value_and_slope(self, x: Values) -> tuple[Values, Values]:
-        def value(x: Values) -> Values:
-            u, heights, (left, right), blend = self._parts(x)
-            return left + blend * (right - left) + _bumps(u, heights)
-
-        return jax.jvp(value, (x,), (jnp.ones_like(x),))
-
-    def _parts(self, x: Values) -> tuple[Values, Array, tuple[Values, Values], Values]:
-        """x in units of the spacing, the bumps' heights, the two lines, and their blend."""
         count = len(self.values)
         lines, heights = jnp.split(full_dot(_spline_matrix(count), self.values), [4])
         u = x * ((count - 1) / (2 * self.span))
         left, right = lines[0] + lines[1] * u, lines[2] + lines[3] * u
-        return u, heights, (left, right), jnp.tanh(u * _steepness(count)) / 2 + 0.5
-
-
-@jax.custom_jvp
-def _bumps(u: Values, heights: Float[Array, " knots"]) -> Values:
-    return full_dot(_unit_bumps(u, len(heights)), heights)
-
-
-@functools.partial(_bumps.defjvp, symbolic_zeros=True)
-def _bumps_jvp(primals: Any, tangents: Any) -> tuple[Values, Values]:
-    """The slope is again a sum of bumps, so no derivative needs a new array with a knot axis."""
-    (u, heights), (du, dheights) = primals, tangents
-    value = _bumps(u, heights)
-    change = jnp.zeros_like(value)
-    if not isinstance(du, SymbolicZero):
-        change += du * (_bumps(u, heights * _centres(len(heights))) - u * value)
-    if not isinstance(dheights, SymbolicZero):
-        change += full_dot(_unit_bumps(u, len(heights)), dheights)
-    return value, change
-
-
-def _unit_bumps(u: Values, count: int) -> Float[Array, "*shape knots"]:
-    return jnp.exp(-0.5 * jnp.square(u[..., None] - _centres(count)))
+        blend = jnp.tanh(u * _steepness(count)) / 2 + 0.5
+        bumps = jnp.exp(-0.5 * jnp.square(u[..., None] - _centres(count)))
+        return left + blend * (right - left) + full_dot(bumps, heights)
 
 
 def _centres(count: int) -> Float[np.ndarray, " knots"]:

@@ -8,6 +8,7 @@ from jaxscm._inputs import Verdict, concrete, require
 from jaxscm._precision import by_precision, dtype
 from jaxscm.activations.base import AbstractActivation
 
+_BLOCK = 4096
 _SPACING = 0.004
 # Shifted so that no point falls on a round number, where kinks tend to be.
 _GRID = _SPACING * (np.arange(-2000, 2000) + 0.382)
@@ -24,9 +25,12 @@ def sample(g: AbstractActivation, x: np.ndarray) -> tuple[np.ndarray, np.ndarray
     values = [concrete(leaf) for leaf in leaves]
     if any(value is None for value in values):
         return None
+    # In blocks of one length, so that each function is compiled once.
+    blocks = np.resize(x.astype(dtype()), (-(-x.size // _BLOCK), _BLOCK))
     with jax.ensure_compile_time_eval():
-        value, slope = _evaluate(jax.tree.unflatten(structure, values), x.astype(dtype()))
-    return np.asarray(value, float), np.asarray(slope, float)
+        found = [_evaluate(jax.tree.unflatten(structure, values), block) for block in blocks]
+    value, slope = (np.ravel(part)[: x.size].reshape(x.shape) for part in zip(*found, strict=True))
+    return value.astype(float), slope.astype(float)
 
 
 def check_function(g: AbstractActivation) -> None:

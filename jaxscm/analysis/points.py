@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float, Int
 
+from jaxscm._compiling import Jitted
 from jaxscm._differentiation import nan_unless
 from jaxscm._errors import AccuracyWarning, warn
 from jaxscm._inputs import Verdict, all_of, as_count, as_flag, concrete, require
 from jaxscm._precision import epsilon
 from jaxscm._status import Status
 from jaxscm._types import Scalar
+from jaxscm._waiting import may_be_slow
 from jaxscm.analysis.full_system import FullSystem
 from jaxscm.analysis.iteration import descend
 from jaxscm.analysis.settling import Settled, settle, unless_failed
@@ -105,6 +107,7 @@ def time_to_grow(rate: Any, fastest: Any) -> Array:
     return jnp.where(still, jnp.inf, 1 / jnp.where(still, 1, rate))
 
 
+@may_be_slow
 def fixed_point(
     scenario: Scenario,
     guess: State,
@@ -154,7 +157,7 @@ def as_system(scenario: Scenario, guess: State, trains_v: Any) -> tuple[FullSyst
     return FullSystem(scenario, guess.v, trains_v), all_of(valid, agrees)
 
 
-@jax.jit
+@Jitted
 def _with_modes(system: FullSystem, settled: Settled) -> tuple[FixedPoint, Array]:
     z, jacobian, eps_g, status, error = settled
     has_jacobian = system.has_jacobian(z, eps_g)

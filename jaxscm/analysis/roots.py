@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Int
 
+from jaxscm._compiling import jitted
 from jaxscm._differentiation import no_tangent, split_moving, spoiled_unless
 from jaxscm._linalg import in_turn, pinv
 from jaxscm._precision import by_precision, epsilon, full_dot
@@ -24,7 +25,7 @@ class Root(NamedTuple):
     status: Int[Array, ""]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jitted(static=1)
 def locate(iterate: Iteration, system: System, scheme: Scheme, guess: Vector, steps: Steps) -> Root:
     return _locate(system, scheme, jax.lax.stop_gradient(guess), steps, iterate=iterate)
 

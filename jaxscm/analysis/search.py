@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from jaxscm._inputs import as_count, as_key, as_progress, is_top_level, is_traced
+from jaxscm._inputs import as_count, as_key, is_top_level, is_traced
 from jaxscm._precision import by_precision
 from jaxscm._status import Status
+from jaxscm._waiting import waiting
 from jaxscm.analysis.iteration import descend
 from jaxscm.analysis.points import STEPS, FixedPoint, as_system, fixed_point
 from jaxscm.analysis.roots import locate
@@ -47,8 +48,6 @@ def find_fixed_points(
         order, method, resolution: as for `solve`.
         progress: show a progress bar; by default on a terminal and in a notebook.
     """
-    from tqdm import tqdm
-
     check_scenario_type(scenario)
     if is_traced(scenario) or not is_top_level():
         raise ValueError("A search cannot be traced; differentiate fixed_point from what it finds.")
@@ -58,13 +57,14 @@ def find_fixed_points(
     scheme = request.first_scheme(largest_variance(2 * scenario.T))
 
     roots: list[State] = []
-    bar = tqdm(states, unit=" guesses", leave=False, disable=not as_progress(progress))
-    for state, system in zip(bar, systems, strict=True):
-        root = locate(descend, system, scheme, system.pack(state), jnp.asarray(STEPS))
-        if root.status == Status.SUCCESS:
-            found = jax.device_get(system.unpack(root.point.z))
-            if not any(_are_permutations(scenario, found, other) for other in roots):
-                roots.append(found)
+    with waiting("find_fixed_points", progress, len(states), unit=" guesses", leave=False) as shown:
+        for state, system in zip(states, systems, strict=True):
+            root = locate(descend, system, scheme, system.pack(state), jnp.asarray(STEPS))
+            shown.done += 1
+            if root.status == Status.SUCCESS:
+                found = jax.device_get(system.unpack(root.point.z))
+                if not any(_are_permutations(scenario, found, other) for other in roots):
+                    roots.append(found)
 
     options: Any = {"order": order, "method": method, "resolution": resolution, "throw": False}
     points: list[FixedPoint] = []

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from jaxscm._compiling import Jitted
 from jaxscm._differentiation import nan_unless
 from jaxscm._errors import AccuracyWarning, SolveError, warn
 from jaxscm._inputs import Verdict, concrete
@@ -69,7 +70,7 @@ def settle(
     return settled
 
 
-@jax.jit
+@Jitted
 def _errors(system: System, scheme: Scheme, root: Root, variance: float) -> tuple[Errors, Scalar]:
     """The errors that come from the averages, and the one that comes from rounding."""
     z, shifts = root.point.z, response(system, root)

@@ -13,6 +13,7 @@ from jaxscm._inputs import as_flag, as_floats, concrete, require_non_negative
 from jaxscm._linalg import eigvalsh, whitening
 from jaxscm._precision import epsilon, full_dot
 from jaxscm._types import Scalar
+from jaxscm._waiting import may_be_slow
 from jaxscm.analysis.learned import Linearization
 from jaxscm.analysis.linearizing import linearize
 from jaxscm.averages.quartic.choice import Method
@@ -58,6 +59,7 @@ class Convergence(eqx.Module):
         return f"Convergence({', '.join(listed)})"
 
 
+@may_be_slow
 def critical_eta(
     scenario: Scenario,
     K: int | None = None,
@@ -81,6 +83,7 @@ def critical_eta(
     return _threshold(linearize(scenario, K, None, method, resolution), 0.0)
 
 
+@may_be_slow
 def convergence(
     scenario: Scenario,
     K: int | None = None,

@@ -11,6 +11,7 @@ from jaxscm._inputs import all_of, as_flag, concrete, require, show
 from jaxscm._modules import check_once
 from jaxscm._status import Status
 from jaxscm._types import Scalar
+from jaxscm._waiting import may_be_slow
 from jaxscm.analysis.isotropy import as_isotropic, as_width
 from jaxscm.analysis.iteration import relax
 from jaxscm.analysis.points import time_to_grow
@@ -92,6 +93,7 @@ class Asymptote(_SymmetricPoint):
         return self._described("Q", "C", "R", "S", "U", "eps_g")
 
 
+@may_be_slow
 def symmetric_plateau(
     scenario: Scenario,
     K: int | None = None,
@@ -123,6 +125,7 @@ def symmetric_plateau(
     return Plateau(**common, escape_time=escape_time)
 
 
+@may_be_slow
 def asymptote(
     scenario: Scenario,
     K: int | None = None,

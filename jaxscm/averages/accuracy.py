@@ -1,6 +1,5 @@
 """Choosing the resolution of the averages, and saying so when none is enough."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxscm._inputs import as_count, concrete, is_traced
+from jaxscm._modules import cached_by_value
 from jaxscm._precision import by_precision
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import sample, undeclared_kink
@@ -68,20 +68,21 @@ def first_resolution(
     differentiated: bool = False,
 ) -> int:
     """A guess that usually meets `aim` at once. `variance` is the largest, or None if traced."""
-    leaves, structure = jax.tree.flatten(tuple(activations))
-    values = [value for value in map(concrete, leaves) if value is not None]
+    leaves = jax.tree.leaves(tuple(activations))
     least = LADDER[0] if order is None else rung_from(max(order, _BLIND))
     if order is None and is_exact(activations):
         return least
     if differentiated or is_traced(leaves):  # A derivative may hold detail that the values lack.
         least = max(least, _BLIND, rung_from(2 * grid_for_detail(activations, variance)))
-    if variance is None or len(values) < len(leaves):
+    if variance is None or any(concrete(leaf) is None for leaf in leaves):
         return max(least, _BLIND)
-    # Rounding the variance up makes repeated calls a cache hit.
-    variance = 2 ** (math.ceil(4 * math.log2(max(variance, 0.25))) / 4)
-    key = tuple((x.tobytes(), x.dtype, x.shape) for x in values)
     negligible = by_precision(float64=min(max(aim / 1000, 1e-9), 1e-7), float32=1e-5)
-    return max(least, _needed(structure, key, variance, negligible))
+    return max(least, _needed(tuple(activations), rounded_up(variance), negligible))
+
+
+def rounded_up(variance: float) -> float:
+    """To one of a few values, which makes repeated guesses a cache hit."""
+    return 2 ** (math.ceil(4 * math.log2(max(variance, 0.25))) / 4)
 
 
 def grid_for_detail(activations: Sequence[AbstractActivation], variance: float | None) -> int:
@@ -96,9 +97,8 @@ def rung_from(resolution: int) -> int:
     return next((rung for rung in LADDER if rung >= resolution), LADDER[-1])
 
 
-@functools.lru_cache(maxsize=256)
-def _needed(structure: Any, leaves: tuple[Any, ...], variance: float, negligible: float) -> int:
-    activations = structure.unflatten(np.frombuffer(x, t).reshape(shape) for x, t, shape in leaves)
+@cached_by_value
+def _needed(activations: Sequence[AbstractActivation], variance: float, negligible: float) -> int:
     methods = _methods(activations)
     terms = _terms_needed(activations, variance, negligible) if Series in methods else LADDER[0]
     return max(terms, _BLIND) if SplitQuadrature in methods else terms

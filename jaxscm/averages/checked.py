@@ -1,6 +1,5 @@
 """An average at one point, refined until a finer scheme agrees, or else flagged."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxscm._compiling import jitted
 from jaxscm._errors import AccuracyWarning, warn
 from jaxscm._inputs import Verdict, concrete
 from jaxscm._precision import by_precision
 from jaxscm._status import Status, raise_at_run_time
 from jaxscm._types import Scalar
+from jaxscm._waiting import waiting
 from jaxscm.averages.errors import Errors, estimate_errors, pairs_may_err
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.refinement import Request, refine
@@ -32,16 +33,18 @@ def checked_average(
     inexact = pairs_may_err(first, request.activations)
 
     def attempt(scheme: Scheme) -> tuple[tuple[Any, Errors], Errors]:
-        value, errors = _with_errors(average, scheme, inexact, arguments)
-        return (value, errors), errors._replace(variance=variance)
+        value, errors = _with_errors(average, inexact, scheme, arguments)
+        errors = errors._replace(variance=variance)
+        return (value, errors), errors
 
-    (value, errors), used = refine(attempt, request, first)
+    with waiting("averages"):
+        (value, errors), used = refine(attempt, request, first)
     accurate: Verdict = True
     if (worst := concrete(errors.worst)) is None:
         if inexact or used.with_finer_eta_term() is not None:
             accurate = errors.worst <= request.promise
     elif not worst <= request.promise:
-        cause = request.likely_cause(used, errors._replace(variance=variance))
+        cause = request.likely_cause(used, errors)
         warn(f"The average may be off by {worst:.1e}. {cause}", AccuracyWarning)
     if valid is True and accurate is True:
         return value
@@ -49,9 +52,9 @@ def checked_average(
     return raise_at_run_time(status, value)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
+@jitted(static=2)
 def _with_errors(
-    average: Callable[..., Any], scheme: Scheme, inexact: bool, arguments: tuple[Any, ...]
+    average: Callable[..., Any], inexact: bool, scheme: Scheme, arguments: tuple[Any, ...]
 ) -> tuple[Any, Errors]:
     value = average(scheme, *arguments)
 

@@ -1,5 +1,6 @@
 """Estimating the error of a result, by computing it again with a finer scheme."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +21,13 @@ class Errors(NamedTuple):
     variance: Any  # Not an error: the largest variance met, which sets how fine to go next.
     extrapolation: Any = 0.0  # Through evaluating a slow term seldom.
     tail: Any = 0.0  # The error of ε_g through I4, relative to ε_g.
+    table: Any = 0.0  # Through reading an activation from a table.
 
     @property
     def worst(self) -> Scalar:
         """What is held against the promise."""
-        return jnp.maximum(self.pairs, jnp.maximum(self.eta_term, self.extrapolation))
+        causes = self.pairs, self.eta_term, self.extrapolation, self.table
+        return functools.reduce(jnp.maximum, causes)
 
 
 def pairs_may_err(scheme: Scheme, activations: Sequence[AbstractActivation]) -> bool:

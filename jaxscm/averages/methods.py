@@ -23,7 +23,8 @@ class Scheme:
     so that a study of many orders compiles once. `eta_term` computes I4, if it is needed.
 
     `promise` is the absolute error that a result may have without a warning. `caution` divides the
-    tolerance to which a slow term is followed in time. Both are traced.
+    tolerance to which a slow term is followed in time. Both are traced. `tables` says whether a
+    curve reads the student and the teacher from tables.
     """
 
     resolution: int = field(metadata={"static": True})
@@ -34,6 +35,7 @@ class Scheme:
     promise: Any = 0.0
     caution: Any = 1.0
     differentiated: bool = field(default=False, metadata={"static": True})  # Whether the run is.
+    tables: tuple[bool, ...] = field(default=(False, False), metadata={"static": True})
 
     @classmethod
     def of(

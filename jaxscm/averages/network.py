@@ -1,11 +1,11 @@
 """All the averages of a student and a teacher network at once."""
 
-import functools
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._batching import bounded_vmap
@@ -17,6 +17,7 @@ from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.pair import Moments, PairMethod, i3_of_pair
 from jaxscm.averages.quartic.term import Estimate, Network, Term, alike_for_equal_units
+from jaxscm.averages.series import Series
 
 # Up to this many units, one fused loop over all triples is faster than a matrix product.
 _NARROW = 12
@@ -54,11 +55,15 @@ class NetworkAverages(eqx.Module):
         elif scheme.eta_term is not None:
             self.teacher_pairs = scheme.eta_term.prepare(teacher, T)
 
+    @jax.jit  # A solver calls it in a dozen places, and jit traces it once.
     def pairs(self, Q: Float[Array, "K K"], R: Float[Array, "K M"]) -> Moments:
         """The moments of each student unit with every unit, K × L."""
         f, g = self.student, self.teacher
         own, cross = self.scheme.method(f, f), self.scheme.method(f, g)
         units = own.prepare(f, diagonal(Q))
+        if own == cross and isinstance(own, Series):  # One block halves the compiled program.
+            both = jax.tree.map(lambda *x: jnp.concatenate(x), units, self.teacher_units)
+            return _all_pairs(own, f, g, units, both, jnp.hstack([Q, R]))
         with_students = _all_pairs(own, f, f, units, units, Q)
         units = units if own == cross else cross.prepare(f, diagonal(Q))
         with_teachers = _all_pairs(cross, f, g, units, self.teacher_units, R)
@@ -99,7 +104,8 @@ class NetworkAverages(eqx.Module):
         """
         source, network = self._network(C, weights, pairs)
         if excess is not None:
-            return network.slopes * (network.square + noise) + excess * self._excess_unit(network)
+            whole = _with_corners(network, excess) * self._excess_unit(network)
+            return network.slopes * (network.square + noise) + whole
         term: Term | None = self.scheme.eta_term
         if term is None:
             return network.slopes * (network.square + noise)
@@ -112,8 +118,11 @@ class NetworkAverages(eqx.Module):
         source, network = self._network(C, weights, self.pairs(C[:K, :K], C[:K, K:]))
         value, errors = term.summed(network, source.teacher_pairs)
         value, scale = value - network.slopes * network.square, self._excess_unit(network)
-        alike = functools.partial(alike_for_equal_units, Q=C[:K, :K])
-        return Estimate(alike(value / scale), jax.vmap(alike)(errors / scale))
+
+        def slow(part: Float[Array, "K K"]) -> Float[Array, "K K"]:
+            return _without_corners(network, alike_for_equal_units(part / scale, C[:K, :K]))
+
+        return Estimate(slow(value), jax.vmap(slow)(errors))
 
     def _excess_unit(self, network: Network) -> Scalar | float:
         """⟨Δ²⟩, but kept clear of its rounding error: at the learned state, the excess is 0/0.
@@ -140,6 +149,34 @@ class NetworkAverages(eqx.Module):
 
     def sizes(self, K: int) -> tuple[int, int]:
         return self.scheme.sizes(self.student, self.teacher, K, len(self.teacher_i2))
+
+
+def _without_corners(network: Network, W: Float[Array, "K K"]) -> Float[Array, "K K"]:
+    """Off the diagonal: how far W_ik falls short of (W_ii + W_kk)/2, over ⟨(g′_i − g′_k)²⟩.
+
+    As two kinked units merge, both shrink like the angle between them, which is the root of a
+    difference of overlaps. Their ratio is smooth. A W that lagged behind that corner would make
+    a stable pair of units look unstable.
+    """
+    if not len(network.student.kinks):
+        return W
+    return jnp.where(np.eye(len(W)), W, (_mean_diagonal(W) - W) / _unlikeness(network.slopes))
+
+
+def _with_corners(network: Network, U: Float[Array, "K K"]) -> Float[Array, "K K"]:
+    if not len(network.student.kinks):
+        return U
+    return jnp.where(np.eye(len(U)), U, _mean_diagonal(U) - U * _unlikeness(network.slopes))
+
+
+def _unlikeness(slopes: Float[Array, "K K"]) -> Float[Array, "K K"]:
+    """⟨(g′_i − g′_k)²⟩/2, kept clear of zero."""
+    mean = _mean_diagonal(slopes)
+    return jnp.abs(mean - slopes) + epsilon() ** 0.3 * mean + epsilon()
+
+
+def _mean_diagonal(matrix: Float[Array, "K K"]) -> Float[Array, "K K"]:
+    return (diagonal(matrix)[:, None] + diagonal(matrix)) / 2
 
 
 def _all_pairs(

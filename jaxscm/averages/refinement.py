@@ -2,13 +2,14 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
 from jaxscm._inputs import concrete
+from jaxscm._status import Status
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import undeclared_kink
 from jaxscm.averages import accuracy
@@ -17,12 +18,19 @@ from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic import orders
 from jaxscm.averages.quartic.by_planes import SeriesTerm
 from jaxscm.averages.quartic.choice import AnyTerm, ClosedForm, Method, PairSeries, term_for
+from jaxscm.averages.tables import as_read, choose_tables
 
 Result = TypeVar("Result")
+Item = TypeVar("Item")
 
 # For a smooth student, ε_g may be off by this many times the promise, relative to its value.
 _TAIL = 100
 _MOST_CAUTION = 1e3
+# A small network's run is over long before a compilation. So it takes one of very few orders, and
+# a resolution that serves all usual activations: with the series for the η² term, and without.
+_FEW_UNITS = 6
+_COMMON_ORDERS = 24, 48, 96, 128, 192
+_COMMON_RESOLUTION, _COMMON_RESOLUTION_ALONE = 64, 128
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Request:
     resolution: int | None = None
     method: Method | None = None  # None leaves the η² term out.
     shape: tuple[int, int] = (1, 1)  # K and M.
-    differentiated: bool = False  # Whether the activations' parameters will be.
+    varies_activations: bool = False  # Whether their parameters will be differentiated.
     pair_share: float | None = None  # Aim at this part of the pairs' own promise, if that is less.
 
     @property
@@ -82,19 +90,48 @@ class Request:
         resolution = self.resolution or self._resolution_for(variance)
         return Scheme.of(resolution, self.order, term, self.promise)
 
+    def shared_scheme(self, least: Scheme, variance: float | None) -> Scheme:
+        """As fine as `least`, and such that other activations can use the same program.
+
+        `variance` is None if there will be no second try, or if the run is worth its own program.
+        """
+        if self.varies_activations:
+            return least
+        resolution, is_series = least.resolution, isinstance(least.eta_term, SeriesTerm)
+        tables = choose_tables(self.activations, variance, self.promise if is_series else None)
+        if variance is not None and any(tables) and not self.resolution:
+            read = map(as_read, self.activations, tables)
+            resolution = replace(self, activations=tuple(read))._resolution_for(variance)
+        scheme = replace(least, resolution=resolution, tables=tables)
+        return scheme if variance is None else self._coarsely_chosen(scheme)
+
+    def _coarsely_chosen(self, scheme: Scheme) -> Scheme:
+        if not scheme.tables[0] or sum(self.shape) > _FEW_UNITS:
+            return scheme
+        term, least = scheme.eta_term, _COMMON_RESOLUTION_ALONE
+        if isinstance(term, SeriesTerm):
+            least = _COMMON_RESOLUTION
+            if self.chooses_order and not len(self.activations[0].kinks):
+                term = replace(term, order=next(n for n in _COMMON_ORDERS if n >= term.order))
+        resolution = self.resolution or max(scheme.resolution, least)
+        return replace(scheme, resolution=resolution, eta_term=term)
+
     def next_scheme(self, tried: Scheme, errors: Errors) -> Scheme:
         """One that should remove these errors, or `tried` itself if none is needed or can."""
+        if errors.table > self.promise and any(tried.tables):
+            return replace(tried, tables=(False, False))  # The other errors may be the table's.
         caution = tried.caution
         if self.promise < errors.extrapolation < math.inf:
             caution = min(caution * 5 * errors.extrapolation / self.promise, _MOST_CAUTION)
         resolution, term = self._next_resolution(tried, errors), self._next_term(tried, errors)
         # Rounding to a power of ten lets the points of a sweep share their next try.
         caution = 10.0 ** math.ceil(math.log10(caution) - 1e-9)
-        return replace(tried, resolution=resolution, eta_term=term, caution=caution)
+        finer = replace(tried, resolution=resolution, eta_term=term, caution=caution)
+        return tried if finer == tried else self._coarsely_chosen(finer)
 
     def likely_cause(self, tried: Scheme, errors: Errors) -> str:
         """Why the result is not accurate, and the remedy."""
-        _, pairs, eta_term, variance, extrapolation, _ = map(float, jax.lax.stop_gradient(errors))
+        _, pairs, eta_term, variance, extrapolation, *_ = map(float, jax.lax.stop_gradient(errors))
         if extrapolation > max(pairs, eta_term) and not self._has_undeclared_kink():
             return "The run amplifies the integrator's errors: lower rtol."
         at_fault = self.method_in(tried) if eta_term > pairs else None
@@ -102,7 +139,7 @@ class Request:
 
     def _resolution_for(self, variance: float | None) -> int:
         return accuracy.first_resolution(
-            self.activations, variance, self.order, self._pair_aim, self.differentiated
+            self.activations, variance, self.order, self._pair_aim, self.varies_activations
         )
 
     def _next_resolution(self, tried: Scheme, errors: Errors) -> int:
@@ -128,20 +165,29 @@ class Request:
         return any(undeclared_kink(g) is not None for g in self.activations)
 
 
+def is_doubtful(status: Any, errors: Errors, used: Scheme) -> Any:
+    """Whether a curve may need another try, for one curve or an array of them.
+
+    An accurate curve may still need a higher order for its tail, and a failure may be a table's.
+    """
+    tail = (status == Status.SUCCESS) & (errors.tail > used.promise)
+    return (status == Status.INACCURATE) | tail | (errors.table > used.promise)
+
+
 def refine_each(
-    attempt: Callable[[Scheme, list[int]], Iterable[tuple[int, Errors]]],
-    request: Request,
-    first: Scheme,
-    items: Sequence[int],
+    attempt: Callable[[Scheme, list[Item]], Iterable[tuple[Item, Request, Errors]]],
+    first: Iterable[tuple[Scheme, Iterable[Item]]],
 ) -> None:
     """Attempts each item with finer schemes, until it is accurate or cannot become so.
 
-    `attempt` keeps its own results, and yields the errors of the items that may need another try.
+    `attempt` keeps its own results, and yields the items that may need another try.
     """
-    waiting = collections.defaultdict(list, {first: list(items)})
+    waiting: dict[Scheme, list[Item]] = collections.defaultdict(list)
+    for scheme, items in first:
+        waiting[scheme].extend(items)
     while waiting:
         scheme = next(iter(waiting))
-        for item, errors in attempt(scheme, waiting.pop(scheme)):
+        for item, request, errors in attempt(scheme, waiting.pop(scheme)):
             if (finer := request.next_scheme(scheme, Errors(*map(float, errors)))) != scheme:
                 waiting[finer].append(item)
 
@@ -152,11 +198,12 @@ def refine(
     """The same for one result. Errors that are None or traced end the search."""
     results = []
 
-    def attempt_one(scheme: Scheme, _: list[int]) -> list[tuple[int, Errors]]:
+    def attempt_one(scheme: Scheme, _: list[int]) -> list[tuple[int, Request, Errors]]:
         result, errors = attempt(scheme)
         results.append((result, scheme))
         known = [concrete(x) for x in jax.tree.leaves(errors)]
-        return [] if errors is None or any(x is None for x in known) else [(0, Errors(*known))]
+        is_known = errors is not None and all(x is not None for x in known)
+        return [(0, request, Errors(*known))] if is_known else []
 
-    refine_each(attempt_one, request, first, [0])
+    refine_each(attempt_one, [(first, [0])])
     return results[-1]

@@ -68,6 +68,7 @@ def _by_folding(a: list[Terms], b: list[Terms], rho: Scalar) -> list[Scalar]:
     return [power_series(x * y, rho) for x, y in zip(a, b, strict=True)]
 
 
+@jax.jit
 def power_series(terms: Float[Array, " n"], rho: Scalar) -> Scalar:
     """Σ terms[n] ρⁿ, by folding the upper half onto the lower one again and again.
 

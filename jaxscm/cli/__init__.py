@@ -1,14 +1,14 @@
 """The `jaxscm` command. Its flags are public, and its Python names are not."""
 
+import contextlib
 import os
 import sys
 import warnings
-from pathlib import Path
 from typing import Annotated, Any
 
-import jax
 import typer
 
+from jaxscm._disk_cache import enable_disk_cache
 from jaxscm._errors import SolveError
 from jaxscm._version import __version__
 from jaxscm.cli.activations import activations
@@ -16,6 +16,8 @@ from jaxscm.cli.reproduce import reproduce
 from jaxscm.cli.simulate import simulate
 from jaxscm.cli.solve import examples, solve
 from jaxscm.cli.sweep import sweep
+
+_INTERRUPTED = 130  # What Typer returns after Ctrl-C.
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (solve, sweep, simulate, examples, reproduce, activations):
@@ -38,22 +40,14 @@ def _options(
 
 def run() -> None:
     """The entry point of the process, which is ours alone and so may change JAX's settings."""
-    _keep_compilations()
-    sys.exit(main())
-
-
-def _keep_compilations() -> None:
-    """JAX's own settings come first: JAX_COMPILATION_CACHE_DIR and JAX_ENABLE_COMPILATION_CACHE."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxscm"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # Without a place to keep programs, the command is slower but still right.
+    with contextlib.suppress(OSError, RuntimeError):
+        if "://" not in os.environ.get("JAX_COMPILATION_CACHE_DIR", ""):
+            enable_disk_cache()
+    if (code := main()) == _INTERRUPTED:  # XLA may be at work, and a normal exit would wait.
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)
 
 
 def main(arguments: list[str] | None = None) -> int:

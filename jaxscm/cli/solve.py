@@ -43,8 +43,6 @@ def solve(
     flags.check_outputs(file, out, plot)
     if progress is None:
         progress = sys.stderr.isatty() or sum(run.start.R.shape) >= _WIDE
-    if progress:
-        print("Compiling and solving ...", file=sys.stderr)
     began = time.perf_counter()
     curve = jaxscm.solve(*run[:3], **run.options, throw=throw, progress=progress)
     output.print_lines(_summary(curve, time.perf_counter() - began))

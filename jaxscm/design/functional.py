@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from jaxscm._inputs import as_positive, is_traced, unknown
 from jaxscm._modules import assemble
 from jaxscm._types import Scalar
+from jaxscm._waiting import may_be_slow
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.families import MAX_KNOTS, Spline
 from jaxscm.activations.named import Values
@@ -52,6 +53,7 @@ class FunctionalDerivative:
         )
 
 
+@may_be_slow
 def functional_derivative(
     scenario: Scenario,
     start: State,

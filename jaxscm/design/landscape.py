@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxscm._compiling import compile_in_background, when_compiled
 from jaxscm._precision import dtype, full_dot
 from jaxscm._status import Status
 from jaxscm.averages.errors import Errors
@@ -49,7 +50,7 @@ class Landscape:
         self.faults: list[str] = []
         self.held_back = False
         self._loss, self._watch, self._is_finest = loss, Watch(), False
-        self._run = self._trace(self._watch).lower().compile()
+        self._run = _compiled(self._trace(self._watch))
 
     def whole(self, params: Any) -> Any:
         return eqx.combine(params, self._fixed)
@@ -85,12 +86,13 @@ class Landscape:
 
     def _evaluate(self, params: Any) -> Point:
         while True:
-            loss, gradient = self._run(params)
+            loss, gradient, worst = self._run(params)
             finite = all(np.isfinite(x).all() for x in jax.tree.leaves((loss, gradient)))
-            if (failure := self._watch.take_failure()) is None:
+            code, *causes = np.asarray(worst).tolist()
+            if code == Status.SUCCESS:
                 return Point(params, float(loss), gradient, None if finite else NOT_FINITE)
             promising = finite and loss < self.best.loss
-            status, errors = failure
+            status, errors = Status(int(code)), Errors(*causes)
             if not (status == Status.INACCURATE and promising and self._refine(errors)):
                 return Point(params, float(loss), gradient, _FAULTS[status])
 
@@ -101,7 +103,7 @@ class Landscape:
         traced = self._trace(watch)
         self._is_finest = watch.schemes == self._watch.schemes
         if not self._is_finest:
-            self._watch, self._run = watch, traced.lower().compile()
+            self._watch, self._run = watch, _compiled(traced)
         return not self._is_finest
 
     def _trace(self, watch: Watch) -> Any:
@@ -112,8 +114,15 @@ class Landscape:
                 raise ValueError(f"The loss must return one number, as eps_g[-1] is; got {what}.")
             return jnp.asarray(loss, dtype())
 
-        with watching(watch):
-            return jax.jit(jax.value_and_grad(scalar)).trace(self.first)
+        def watched(params: Any) -> Any:
+            with watching(watch.begun()):
+                return *jax.value_and_grad(scalar)(params), watch.worst[...]
+
+        return jax.jit(watched).trace(self.first)
+
+
+def _compiled(traced: Any) -> Any:
+    return when_compiled(compile_in_background(traced.lower()))
 
 
 def _as_trained(leaf: Any) -> Any:

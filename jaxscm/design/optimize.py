@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxscm._errors import OptimizationWarning, SolveError, warn
 from jaxscm._inputs import as_count, as_progress, is_traced, require_finite
+from jaxscm._waiting import waiting
 from jaxscm.design.landscape import INACCURATE, Landscape, Point
 
 if TYPE_CHECKING:
@@ -71,22 +72,18 @@ def optimize(
     Raises:
         SolveError: if the loss cannot be evaluated at the starting point.
     """
-    from tqdm import tqdm
-
     _check(loss, params, optimizer)
     steps = as_count("steps", steps, MAX_STEPS, least=0)
     patience = steps if patience is None else as_count("patience", patience, MAX_STEPS)
     if (steps + 1) * sum(map(np.size, jax.tree.leaves(params))) > MAX_HISTORY_NUMBERS:
         raise ValueError(f"The history would pass {MAX_HISTORY_NUMBERS:,} numbers; lower steps.")
 
-    with tqdm(total=steps, desc="compiling", disable=not as_progress(progress)) as bar:
+    with waiting("optimize", as_progress(progress), steps) as shown:
         landscape = Landscape(loss, params)
         descent = _Descent(landscape, optimizer)
-        bar.reset()
         try:
             while len(descent.path) <= steps and descent.stalled < patience and descent.step():
-                bar.set_description(f"best loss {landscape.best.loss:.6g}", refresh=False)
-                bar.update()
+                shown.done, shown.note = shown.done + 1, f"best loss {landscape.best.loss:.6g}"
         except KeyboardInterrupt:
             _warn(descent, "it was interrupted")
     if landscape.held_back:

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxscm._batching import bounded_vmap
+from jaxscm._batching import bounded_vmap, leading_vmap
 from jaxscm._elementary import diagonal
 from jaxscm._linalg import eigvalsh
 from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
 from jaxscm.activations.custom import Activation
 from jaxscm.activations.named import NamedActivation
+from jaxscm.activations.table import ActivationTable
 from jaxscm.averages.errors import Errors, estimate_errors, pairs_may_err
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.network import NetworkAverages
@@ -31,6 +32,7 @@ Slow = Float[Array, "K K"]
 
 # An error of this many times ε_g counts as much as an absolute error of 1: for values, for slopes.
 _TAIL = 500, 50
+_MOST_PILED_UP = 100  # The error of a curve over that of its rates.
 
 
 class System(NamedTuple):
@@ -63,8 +65,14 @@ class System(NamedTuple):
     def eps_g(self, t: Scalar, y: Rows) -> Scalar:
         return equations.eps_g(self.scenario, self.averages, self.unpack(t, y))
 
-    def eps_g_along(self, t: Float[Array, " n"], y: Float[Array, "n K columns"]) -> Array:
-        return bounded_vmap(self.eps_g, self.averages.sizes(y.shape[1])[0])(t, y)
+    def eps_g_along(
+        self, t: Float[Array, " n"], y: Float[Array, "n K columns"], count: Int[Array, ""]
+    ) -> Float[Array, " n"]:
+        """Only the first `count` are computed, and the others repeat the last of those."""
+        size = self.averages.sizes(y.shape[1])[0]
+        if self.differentiated:
+            return bounded_vmap(self.eps_g, size)(t, y)
+        return leading_vmap(self.eps_g, size, count)(t, y)
 
     def blank_slow(self, y: Rows) -> Slow | None:
         """Zeros in the shape of `slow`, or None if no term is slow."""
@@ -166,9 +174,11 @@ class System(NamedTuple):
         # An error in the rates piles up for as long as it lasts, or until the slowest mode relaxes.
         speed = jnp.maximum(jax.vmap(scenario._eta_at)(t), scenario.eta_v)
         elapsed = jnp.sum(jnp.diff(t) * jnp.maximum(speed[1:], speed[:-1]))
+        tables = [g for g in (scenario.student, scenario.teacher) if isinstance(g, ActivationTable)]
         return errors._replace(
+            table=_MOST_PILED_UP * sum(table.error(variance) for table in tables),
             truncation=jnp.maximum(errors.truncation, slack),
-            pairs=jnp.maximum(errors.pairs, slack) * jnp.clip(elapsed, 1, 100),
+            pairs=jnp.maximum(errors.pairs, slack) * jnp.clip(elapsed, 1, _MOST_PILED_UP),
         )
 
 
@@ -180,8 +190,8 @@ def is_small(scenario: Scenario, scheme: Scheme, K: int) -> bool:
     """Whether the rates are few elementary operations. A user's function may call a library."""
     f, g, M = scenario.student, scenario.teacher, len(scenario.T)
     return (
-        isinstance(f, NamedActivation)
-        and isinstance(g, NamedActivation)
+        isinstance(f, NamedActivation | ActivationTable)
+        and isinstance(g, NamedActivation | ActivationTable)
         and not isinstance(scenario.eta, Schedule)
         and not any(isinstance(scheme.method(f, h), SplitQuadrature) for h in (f, g))
         and not has_slow_term(scheme, K, M)

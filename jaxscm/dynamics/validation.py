@@ -1,5 +1,6 @@
 """The checks that need a scenario and a state together."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,14 @@ from jaxscm._inputs import (
     is_symmetric,
     require,
 )
-from jaxscm._modules import check_once
+from jaxscm._modules import assemble, check_once
 from jaxscm._types import Scalar
 from jaxscm.averages.accuracy import as_order, as_resolution
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic.choice import as_method, choose
 from jaxscm.averages.quartic.orders import amplification
 from jaxscm.averages.refinement import Request
+from jaxscm.averages.tables import table_of
 from jaxscm.dynamics.scenario import RATES, Scenario, check_scenario, check_teacher_v
 from jaxscm.dynamics.state import State, check_state, covariance
 from jaxscm.schedules.base import AbstractSchedule
@@ -141,12 +143,25 @@ def as_request(
 
 
 def scheme_for_curve(
-    request: Request, scenario: Scenario, start: State, variance: float | None, traced: bool
+    request: Request,
+    scenario: Scenario,
+    start: State,
+    variance: float | None,
+    traced: bool,
+    shared: bool = True,
 ) -> Scheme:
     """The first guess for a whole run, which amplifies errors more the larger η is."""
-    if not request.chooses_order:
-        return request.first_scheme(variance, traced)
-    eta, v = None if callable(scenario.eta) else concrete(scenario.eta), concrete(start.v)
-    felt = None if eta is None else float(eta * (1 if v is None else np.mean(v * v)))
-    factor = amplification(scenario.student, variance, len(start.Q), felt)
-    return request.first_scheme(variance, traced, factor)
+    factor = 1.0
+    if request.chooses_order:
+        eta, v = None if callable(scenario.eta) else concrete(scenario.eta), concrete(start.v)
+        felt = None if eta is None else float(eta * (1 if v is None else np.mean(v * v)))
+        factor = amplification(scenario.student, variance, len(start.Q), felt)
+    least = request.first_scheme(variance, traced, factor)
+    return request.shared_scheme(least, variance if shared and not traced else None)
+
+
+def with_tables(scenario: Scenario, scheme: Scheme) -> Scenario:
+    if not any(scheme.tables):
+        return scenario
+    roles = itertools.compress(["student", "teacher"], scheme.tables)
+    return assemble(Scenario, **vars(scenario) | {x: table_of(vars(scenario)[x]) for x in roles})

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
+from jaxscm._batching import default_device, on_cpu
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, symmetric
 from jaxscm.simulation import sgd
@@ -22,7 +23,7 @@ _TRAINING, _TESTING = range(2)
 
 def workers() -> int:
     """XLA gives a loop of small steps one core, so on a CPU each core gets a group of runs."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -42,7 +43,7 @@ class Ensemble:
         self._plan, self._scenario, self._key = plan, scenario, key
         self._alpha0, self._runs, self._pool = start.alpha, runs, pool
         # Each run in a group holds a block of examples, so a group must not be too large.
-        largest = 32 if jax.default_backend() == "cpu" else 1024
+        largest = 32 if on_cpu() else 1024
         size = math.ceil(runs / (workers() * math.ceil(runs / (workers() * largest))))
         # Equal groups share one compilation; the spare runs are dropped.
         self._groups = np.arange(size * math.ceil(runs / size)).reshape(-1, size)
@@ -78,8 +79,11 @@ class Ensemble:
         return self._join(self._map(run))
 
     def _map(self, function: Callable[[np.ndarray, Weights], Any]) -> list[Any]:
+        device = default_device()  # Another thread would not see it.
+
         def finish(runs: np.ndarray, weights: Weights) -> Any:
-            return jax.block_until_ready(function(runs, weights))
+            with jax.default_device(device):
+                return jax.block_until_ready(function(runs, weights))
 
         return list(self._pool.map(finish, self._groups, self._weights))
 

@@ -12,6 +12,7 @@ from jaxscm._errors import SolveError
 from jaxscm._inputs import as_count, as_flag, as_key, as_progress, is_traced, unknown
 from jaxscm._modules import assemble
 from jaxscm._status import RUNAWAY, Status
+from jaxscm._waiting import waiting
 from jaxscm.dynamics.runs import Simulation, SimulationSettings
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, unchecked_state
@@ -121,17 +122,15 @@ class _Record:
 
 
 def _follow(ensemble: Ensemble, record: _Record, examples: list[int], progress: bool) -> None:
-    from tqdm import tqdm
-
     runs, K, M = record.final[1].shape
     stride = max(1, _BETWEEN_LOOKS // (runs * (K + M) * max(record.dim, 100)))
     record.look(ensemble)
-    with tqdm(total=examples[-1], unit=" examples", unit_scale=True, disable=not progress) as bar:
+    with waiting("simulate", progress, examples[-1], unit=" examples", unit_scale=True) as shown:
         for time, target in enumerate(examples):
             while ensemble.examples < target and record.healthy.any():
                 ensemble.train_to(min(ensemble.examples + stride, target))
                 record.look(ensemble)
-                bar.update(ensemble.examples - bar.n)
+                shown.done = ensemble.examples
             if not record.healthy.any():
                 return
             record.keep(time, ensemble.test())

@@ -17,28 +17,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jaxscm._precision import epsilon
 from jaxscm._types import Scalar
-from jaxscm.dynamics.system import Rows, Slow
+from jaxscm.dynamics.system import Rows
 from jaxscm.solver.multirate import Field, count_causes, first_interval
 from jaxscm.solver.propagation import Drift
+from jaxscm.solver.stiffness import Stiffness
 from jaxscm.solver.waypoints import Waypoints
 
 MOST_SLACK = 1e-3
-_STEPS_PER_ITERATION = 5
 # Long steps would blur an ε_g below the tolerance, so their error is kept to this part of it.
 _TAIL = 3e-3
 # Extrapolating a slow term is less stable and less exact than the solver, and no error shows that
 # in a slope. The reach is per unit: such a term acts on the units' own modes, K times the slower.
 _SLOW_REACH, _SLOW_GROWTH = 0.75, 0.08
-
-
-class _Stiffness(NamedTuple):
-    radius: Scalar
-    mode: Rows
-    due_in: Int[Array, ""]
 
 
 class Chatter(NamedTuple):
@@ -65,7 +59,7 @@ class Chatter(NamedTuple):
 
 class ControllerState(NamedTuple):
     error_control: Any
-    stiffness: _Stiffness
+    stiffness: Stiffness
     chatter: Chatter
     waypoints: Waypoints | None
     drift: Drift | None
@@ -88,13 +82,10 @@ def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
 
 
 class StableController(diffrax.AbstractAdaptiveStepSizeController):
-    """diffrax's error control, capped by the Jacobian's spectral radius, and stopping a runaway.
+    """diffrax's error control, capped by the spectral radius, and stopping a runaway."""
 
-    The radius comes from a power iteration every few steps, since the Jacobian changes slowly.
-    """
-
-    rtol: float
-    atol: float
+    rtol: Scalar
+    atol: Scalar
     norm: Callable[[Any], Array]
     beginning: Scalar
     first_step: Scalar
@@ -114,8 +105,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         t1, control = self._error_control().init(terms, t0, t1, y0, self.first_step, args, *rest)
         t1 = t1 if args.jumps is None else args.jumps.shorten(t0, t1)
         zero, system = jnp.zeros((), y0.dtype), args.system
-        due_in = jnp.array(-2 * _STEPS_PER_ITERATION)  # Three iterations to begin with.
-        stiffness = _Stiffness(zero, _generic_direction(y0), due_in)
+        stiffness = Stiffness.unknown(y0)
         waypoints = None if system.is_exact else Waypoints.beginning(t0, y0)
         drift = None if args.history is None else Drift.none(count_causes(args, t0, y0), y0)
         return t1, ControllerState(control, stiffness, Chatter(zero, zero), waypoints, drift)
@@ -147,16 +137,14 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         t, kept_step = jax.lax.stop_gradient(start), jnp.where(keep, t1 - t0, 0)
         if waypoints is not None:
             waypoints = waypoints.after(t, y, jnp.abs(y - y0).max())
-        if self.reach is not None or report is not None:
-            slow, last_radius = None if report is None else report.slow, stiffness.radius
-            stiffness = _tracked(stiffness, field, t, y, slow)
         if report is not None:
             middle = field.inside(t0 + kept_step / 2), (y0 + y) / 2
-            radius = jnp.maximum(last_radius, stiffness.radius)
-            moved = drift.after(system, *middle, kept_step, radius, report)
+            moved, stiffness = drift.after(system, *middle, kept_step, stiffness, report)
             drift = jax.tree.map(functools.partial(jnp.where, keep), moved, drift)
             restart = first_interval(self.slow_tolerance, field, t, y)
             step = jnp.fmin(step, jnp.where(jumped, restart, report.longest))
+        elif self.reach is not None:
+            stiffness = stiffness.after(system, field.inside(t), y)
         if self.longest is not None:
             step = jnp.minimum(step, self.longest)
         if self.reach is not None:
@@ -180,7 +168,7 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     def _cap(self, field: Field, t: Scalar, y: Rows, radius: Scalar, error_order: Any) -> Scalar:
         reach, growth = self.reach or 0, 3 * self.rtol ** (1 / error_order)
         if field.history is not None and field.system.differentiated:
-            reach, growth = min(reach, _SLOW_REACH * len(y)), min(growth, _SLOW_GROWTH)
+            reach, growth = min(reach, _SLOW_REACH * len(y)), jnp.minimum(growth, _SLOW_GROWTH)
         # A run may start at rest while its derivatives relax, unseen by the error control. Steps
         # that grow with the time elapsed follow each mode for as long as it matters.
         early = growth * (t - self.beginning + 3 / radius)
@@ -188,31 +176,3 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         return jnp.maximum(
             jnp.minimum(reach / radius, early), 16 * epsilon() * (t + self.first_step)
         )
-
-
-@jax.jit
-def _tracked(last: _Stiffness, field: Field, t: Scalar, y: Rows, slow: Slow | None) -> _Stiffness:
-    def iterate(last: _Stiffness) -> _Stiffness:
-        # The barrier stops XLA from moving the evaluation at y out of this loop.
-        point, mode = jax.lax.optimization_barrier((y, last.mode))
-        rates = functools.partial(field.system.rough_rates, field.inside(t), slow=slow)
-        _, image = jax.jvp(rates, (point,), (mode,))
-        radius = jnp.sqrt(jnp.sum(image * image))
-        usable = (radius > 0) & (radius < jnp.inf)
-        # The error in a growing mode piles up, so it needs accuracy and not just stability.
-        margin = jnp.where(jnp.sum(image * mode) > radius / 2, 4, 1)
-        return _Stiffness(
-            jnp.where(usable, margin * radius, 0),
-            jnp.where(usable, image / radius, last.mode),
-            last.due_in + _STEPS_PER_ITERATION,
-        )
-
-    # A loop and not a `cond`, which under vmap would run at every step.
-    stiffness = jax.lax.while_loop(lambda last: last.due_in <= 0, iterate, last)
-    return stiffness._replace(due_in=stiffness.due_in - 1)
-
-
-def _generic_direction(y: Rows) -> Rows:
-    """A unit vector that shares no symmetry with any state."""
-    direction = np.random.default_rng(0).uniform(0, 1, y.shape)
-    return jnp.asarray(direction / np.linalg.norm(direction), y.dtype)

@@ -4,12 +4,10 @@ One function, `_trajectory`, integrates. It is traced for values alone, for forw
 reverse mode, which differ in the adjoint and in the default solver.
 """
 
-import functools
 from dataclasses import replace
 from typing import Any
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optimistix
@@ -17,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxscm._batching import on_cpu
 from jaxscm._differentiation import in_the_faster_mode, nan_unless
-from jaxscm._precision import epsilon
+from jaxscm._inputs import Verdict
 from jaxscm._status import RUNAWAY, Status
 from jaxscm._types import Scalar
 from jaxscm.averages.errors import Errors
@@ -25,13 +23,15 @@ from jaxscm.averages.methods import Scheme
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.system import Rows, System, is_small
-from jaxscm.solver import fusion
 from jaxscm.solver.controller import ControllerState, StableController, stable_reach
 from jaxscm.solver.jumps import Jumps
+from jaxscm.solver.loop import Loop, Resumption
 from jaxscm.solver.multirate import Field, History, Multirate, first_interval, rates
-from jaxscm.solver.options import Plan
+from jaxscm.solver.options import PROMISE_OVER_RTOL, Plan
 from jaxscm.solver.stabilized import Stabilized6
 from jaxscm.solver.stepper import guarded
+
+OVER_TIME = "Q", "R", "v", "eps_g"
 
 # A user's schedule may hold a feature that it does not declare, so no step may be too long.
 _LEAST_STEPS = 100
@@ -43,34 +43,34 @@ _SLOW_TOLERANCE = 30
 _SAFETY = 2.5
 
 
-def _integrate(
+def integrate(
     plan: Plan,
     scheme: Scheme,
     scenario: Scenario,
     start: State,
     alpha: Float[Array, " time"],
     until: Scalar | None,
-    valid: Bool[Array, ""] | None,
+    valid: Verdict | None,
+    resumption: Resumption | None = None,
 ) -> tuple[dict[str, Any], Errors]:
-    """The computed fields of a `Curve`, and its errors."""
+    """The computed fields of a `Curve`, and its errors. With `resumption`, also `paused`."""
 
     def using(adjoint: diffrax.AbstractAdjoint | None) -> Any:
-        return lambda inputs: _trajectory(replace(plan, adjoint=adjoint), *inputs)
+        return lambda inputs: _trajectory(replace(inputs[0], adjoint=adjoint), *inputs[1:])
 
     numbers = 20 * (start.Q.size + start.R.size)  # Most of them are the waypoints.
     kept = max(8, min(_CHECKPOINTS, _CHECKPOINT_NUMBERS // numbers))
     modes = None, diffrax.ForwardMode(), diffrax.RecursiveCheckpointAdjoint(kept)
-    run = using(plan.adjoint) if plan.adjoint else in_the_faster_mode(*map(using, modes))
-    (over_time, final), rest = run((scheme, scenario, start, alpha, until, valid))
-    reached, status, steps, errors = rest
-    usable = status != Status.BAD_INPUT
+    if plan.adjoint or resumption:
+        run = using(plan.adjoint)
+    else:
+        run = in_the_faster_mode(*map(using, modes))
+    (over_time, final), rest = run((plan, scheme, scenario, start, alpha, until, valid, resumption))
+    reached, errors, others = rest
+    usable = others["status"] != Status.BAD_INPUT
     results = {name: nan_unless(usable & reached, x.T).T for name, x in over_time.items()}
     results["final"] = jax.tree.map(lambda x: nan_unless(usable, x), final)
-    results |= {"alpha": alpha, "status": status, "steps": steps}
-    return results | {"truncation_error": errors.truncation}, errors
-
-
-integrate, integrate_in_one_kernel = (fusion.jit(_integrate, fused) for fused in (False, True))
+    return results | others | {"truncation_error": errors.truncation}, errors
 
 
 def fits_one_kernel(
@@ -81,7 +81,7 @@ def fits_one_kernel(
     return on_cpu() and plain and small and not plan.progress
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit
 def _trajectory(
     plan: Plan,
     scheme: Scheme,
@@ -90,6 +90,7 @@ def _trajectory(
     alpha: Float[Array, " time"],
     until: Scalar | None,
     valid: Bool[Array, ""] | None,
+    resumption: Resumption | None,
 ) -> Any:
     """The results that have derivatives, and then the others. No adjoint means values alone."""
     scheme = replace(scheme, differentiated=plan.adjoint is not None)
@@ -99,20 +100,22 @@ def _trajectory(
         t0, alpha = jnp.where(valid, t0, 0), jnp.where(valid, alpha, 0)
     t1 = alpha[-1] if until is None else jnp.where(system.eps_g(t0, y0) > until, alpha[-1], t0)
 
-    solution = _run(plan, scheme, system, t0, t1, y0, jnp.minimum(alpha, t1), until)
-    (saved_t, [final_t]), (saved_y, [final_y]) = solution.ts, solution.ys
+    solution = _run(plan, scheme, system, t0, t1, y0, alpha, until, resumption)
+    (final_t, final_y), steps = solution.stats["end"], solution.stats["num_steps"]
+    out_of_steps = solution.result == diffrax.RESULTS.max_steps_reached
     # Unreached times hold the final state for now, which keeps NaN out of the other gradients.
-    reached = jnp.isfinite(saved_t) & (alpha <= t1)
-    ys = jnp.where(reached[:, None, None], saved_y, final_y)
+    reached = alpha <= final_t
+    ys = jnp.where((reached & jnp.isfinite(solution.ts))[:, None, None], solution.ys, final_y)
     states = jax.vmap(system.unpack)(alpha, ys)
     over_time = {"Q": states.Q, "R": states.R, "v": states.v}
-    over_time["eps_g"] = system.eps_g_along(alpha, ys)
+    is_paused = out_of_steps & (steps < plan.max_steps)
+    distinct = jnp.where(is_paused, 1, jnp.sum(alpha < alpha[-1]) + 1)
+    over_time["eps_g"] = system.eps_g_along(alpha, ys, distinct)
 
     fixed, control, t, y = jax.lax.stop_gradient(
         (system, solution.controller_state, final_t, final_y)
     )
     errors = _errors(fixed, control, t, y)
-    # A run that reached `until` counts even if rounding kept the root finder from its last digits.
     finished = solution.result == diffrax.RESULTS.successful
     finished |= False if solution.event_mask is None else solution.event_mask
     # The steps collapse also where the overlaps blow up in finite time, well before RUNAWAY.
@@ -120,15 +123,16 @@ def _trajectory(
     runaway = jnp.abs(y).max() > jnp.where(blown_up, 2, RUNAWAY) * fixed.scale(y0)
     outcomes = [
         (False if valid is None else ~valid, Status.BAD_INPUT),
-        (solution.result == diffrax.RESULTS.max_steps_reached, Status.MAX_STEPS),
+        (out_of_steps, Status.MAX_STEPS),
         (fixed.is_unreal(y), Status.NUMERICAL_FAILURE),
         (~finished & runaway, Status.DIVERGED),
         (~finished, Status.NUMERICAL_FAILURE),
         (~(errors.worst <= scheme.promise), Status.INACCURATE),
     ]
     status = jnp.select([x for x, _ in outcomes], [x for _, x in outcomes], Status.SUCCESS)
-    final = system.unpack(final_t, final_y)
-    return (over_time, final), (reached, status, solution.stats["num_steps"], errors)
+    others = {"status": status, "steps": steps}
+    others |= {"paused": solution.stats["paused"]} if resumption else {}
+    return (over_time, system.unpack(final_t, final_y)), (reached, errors, others)
 
 
 def _errors(system: System, control: ControllerState, t: Scalar, y: Rows) -> Errors:
@@ -155,8 +159,9 @@ def _run(
     t0: Scalar,
     t1: Scalar,
     y0: Rows,
-    times: Float[Array, " n"],
+    alpha: Float[Array, " time"],
     until: Scalar | None,
+    resumption: Resumption | None,
 ) -> Any:
     stops, blank = system.stops, system.blank_slow(y0)
     jumps = None if stops is None else Jumps.of(stops, t0, t1)
@@ -164,7 +169,7 @@ def _run(
     # The error control does not see derivatives, so they get Dopri8's shorter, more exact steps.
     method = plan.solver or (diffrax.Dopri8() if plan.adjoint else Stabilized6())
     solver = guarded(method, plan.rtol, plan.atol)
-    rtol = jnp.clip(scheme.promise / 1000, min(1e-9, plan.rtol), plan.rtol)
+    rtol = jnp.clip(scheme.promise / PROMISE_OVER_RTOL, jnp.minimum(1e-9, plan.rtol), plan.rtol)
     slow_tolerance = jax.lax.stop_gradient(_SLOW_TOLERANCE * rtol / scheme.caution)
     longest = (t1 - t0) / _LEAST_STEPS if system.may_hide_features else None
     first_step = jnp.fmin(0.02 / system.speed(t0, y0), t1 - t0 if longest is None else longest)
@@ -183,12 +188,16 @@ def _run(
         reach=stable_reach(type(method)),
         controls_tail=isinstance(method, Stabilized6),
     )
-    event = None
-    if until is not None:
-        newton: Any = optimistix.Newton(rtol=epsilon() ** 0.6, atol=epsilon() ** 0.6)
-        event = diffrax.Event(lambda t, y, args, **_: args.system.eps_g(t, y) / until - 1, newton)
+
+    def excess(t: Any, y: Any, args: Field, **_: Any) -> Scalar:
+        """Nearly linear in t where ε_g decays, and finite where it is zero."""
+        assert until is not None
+        return jnp.log((args.system.eps_g(t, y) / until + 1) / 2)
+
     reverse = None if isinstance(plan.adjoint, diffrax.ForwardMode) else plan.adjoint
-    saved = diffrax.SubSaveAt(ts=times), diffrax.SubSaveAt(t1=True)
+    times = jnp.minimum(alpha, t1)
+    # The last time may be repeated as padding. Its value is the final state, and needs no saving.
+    saved = times if plan.adjoint else jnp.where(alpha < t1, alpha, jnp.inf)
     return diffrax.diffeqsolve(
         diffrax.ODETerm(rates),
         solver,
@@ -197,24 +206,11 @@ def _run(
         None,  # The controller knows the first step.
         y0,
         field,
-        saveat=diffrax.SaveAt(subs=saved, controller_state=True),
+        saveat=diffrax.SaveAt(ts=times, controller_state=True),
         stepsize_controller=controller,
-        adjoint=reverse or _Forward(times),
-        event=event,
+        adjoint=Loop(reverse, saved, resumption),
+        event=None if until is None else diffrax.Event(excess),
         max_steps=plan.max_steps,
         throw=False,
         progress_meter=diffrax.TqdmProgressMeter() if plan.progress else diffrax.NoProgressMeter(),
     )
-
-
-class _Forward(diffrax.ForwardMode):
-    """Leaves out diffrax's run-time checks of the output times, which have been checked before.
-
-    Those checks call back to the host, and a program with a callback cannot be cached on disk.
-    """
-
-    times: Float[Array, " time"]
-
-    def loop(self, **inputs: Any) -> Any:
-        inputs["saveat"] = eqx.tree_at(lambda at: at.subs[0].ts, inputs["saveat"], self.times)
-        return fusion.fused(diffrax.ForwardMode().loop, inputs)

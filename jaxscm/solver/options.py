@@ -1,30 +1,34 @@
 """The integrator's options, checked and with their defaults filled in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import diffrax
+import jax
 
-from jaxscm._inputs import as_count, as_flag, as_positive
+from jaxscm._inputs import as_count, as_positive
 from jaxscm._precision import by_precision, epsilon
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.refinement import Request
 from jaxscm.solver.curve import Settings
 
 MAX_STEPS = 100_000
+PROMISE_OVER_RTOL = 1000
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Plan:
-    """The options that change the compiled program."""
+    """The integrator's options. The tolerances are traced, so changing them compiles nothing."""
 
-    solver: diffrax.AbstractSolver | None  # None picks one by whether it is differentiated.
-    adjoint: diffrax.AbstractAdjoint | None  # None picks one by the number of parameters.
-    rtol: float
-    atol: float
-    max_steps: int
-    trains_v: bool
-    progress: bool
+    # None picks a solver by whether it is differentiated, and an adjoint by how many parameters.
+    solver: diffrax.AbstractSolver | None = field(metadata={"static": True})
+    adjoint: diffrax.AbstractAdjoint | None = field(metadata={"static": True})
+    rtol: Any
+    atol: Any
+    max_steps: int = field(metadata={"static": True})
+    trains_v: bool = field(metadata={"static": True})
+    progress: bool = field(metadata={"static": True})  # From inside the compiled program.
 
     def settings(self, request: Request, used: Scheme) -> Settings:
         solver, adjoint = (
@@ -43,10 +47,12 @@ def as_plan(
     solver: Any,
     adjoint: Any,
     trains_v: bool,
-    progress: Any = False,
+    progress: bool = False,
 ) -> Plan:
     if rtol is None:
-        matching = 1e-9 if request.method is None else float(f"{request.promise / 1000:.3g}")
+        matching = (
+            1e-9 if request.method is None else float(f"{request.promise / PROMISE_OVER_RTOL:.3g}")
+        )
         rtol = by_precision(float64=min(max(matching, 1e-9), 1e-6), float32=1e-5)
     rtol = _as_tolerance("rtol", rtol, 4.5 * epsilon())
     atol = _as_tolerance("atol", rtol / 100 if atol is None else atol, 1e-30)
@@ -58,7 +64,7 @@ def as_plan(
         raise ValueError(
             "adjoint must be diffrax.RecursiveCheckpointAdjoint, ForwardMode or DirectAdjoint."
         )
-    max_steps, progress = as_count("max_steps", max_steps, 10**8), as_flag("progress", progress)
+    max_steps = as_count("max_steps", max_steps, 10**8)
     return Plan(solver, adjoint, rtol, atol, max_steps, trains_v, progress)
 
 

@@ -6,15 +6,16 @@ So e is integrated beside the run. It needs a digit or two, but is as stiff as t
 suits the Legendre method of Meyer, Balsara and Aslam (2014, doi:10.1016/j.jcp.2013.08.021).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxscm._types import Scalar
-from jaxscm.dynamics.system import Rows, System
+from jaxscm.dynamics.system import Rows, Slow, System
 from jaxscm.solver.multirate import StepReport
+from jaxscm.solver.stiffness import Stiffness
 
 _MOST_STAGES = 64
 
@@ -32,25 +33,36 @@ class Drift(NamedTuple):
 
     @jax.jit  # diffrax traces its loop several times; jit makes all but the first a cache hit.
     def after(
-        self, system: System, t: Scalar, y: Rows, step: Scalar, radius: Scalar, report: StepReport
-    ) -> "Drift":
-        """(t, y) is the middle of the step, and `radius` is the Jacobian's spectral radius."""
-        (_, eps_g), linear = jax.linearize(
-            lambda y, W: (system.rough_rates(t, y, W), system.eps_g(t, y)), y, report.slow
-        )
+        self,
+        system: System,
+        t: Scalar,
+        y: Rows,
+        step: Scalar,
+        stiffness: Stiffness,
+        report: StepReport,
+    ) -> tuple["Drift", Stiffness]:
+        """(t, y) is the middle of the step. The power iteration shares the Jacobian's products."""
         # s stages are stable up to step × radius = (s² + s − 2)/2.
-        s = jnp.clip(jnp.ceil(jnp.sqrt(2.6 * step * radius + 2)), 2, _MOST_STAGES)
+        s = jnp.clip(jnp.ceil(jnp.sqrt(2.6 * step * stiffness.radius + 2)), 2, _MOST_STAGES)
+        forces = jnp.pad(report.slow_errors, [(0, 1), (0, 0), (0, 0)])
 
-        def stage(j: Array, last_two: tuple[Array, Array]) -> tuple[Array, Array]:
-            before, last = last_two
-            slope = jax.vmap(linear)(last, report.slow_errors)[0]
+        def both(y: Rows, W: Slow) -> tuple[Rows, Scalar]:
+            relative = jnp.log(system.eps_g(t, y) + 1e3 * jax.lax.stop_gradient(system.rounding(y)))
+            return system.rough_rates(t, y, W), relative
+
+        def stage(j: Array, carried: Any) -> Any:
+            before, last, stiffness, tail = carried
+            changes = jnp.concatenate([last, stiffness.mode[None]]), forces
+            slope, in_tail = jax.vmap(lambda *x: jax.jvp(both, (y, report.slow), x)[1])(*changes)
             # The Jacobian is not finite at a kinked unit of zero norm, which the run soon leaves.
-            moved = last + 4 * step / (s * s + s - 2) * jnp.where(jnp.isfinite(slope), slope, 0)
-            return last, ((2 * j - 1) * moved - (j - 1) * before) / j
+            finite = jnp.where(jnp.isfinite(slope), slope, 0)[:-1]
+            moved = last + 4 * step / (s * s + s - 2) * finite
+            following = ((2 * j - 1) * moved - (j - 1) * before) / j
+            tail = jnp.where(j == 1, jnp.fmax(tail, jnp.abs(in_tail[:-1])), tail)
+            return last, following, stiffness.iterated(slope[-1]), tail
 
-        end = jax.lax.fori_loop(1, s.astype(int) + 1, stage, (self.now, self.now))[1]
+        first = self.now, self.now, stiffness, self.tail
+        _, end, stiffness, tail = jax.lax.fori_loop(1, s.astype(int) + 1, stage, first)
         now = self.now + (s * s + s - 2) / (2 * s * (s + 1)) * (end - self.now)
-        in_eps_g = jax.vmap(linear)(now, report.slow_errors)[1]
-        tail = jnp.abs(in_eps_g) / (eps_g + 1e3 * system.rounding(y))
-        largest = jnp.abs(now).max(axis=(1, 2))
-        return Drift(now, jnp.maximum(self.largest, largest), jnp.fmax(self.tail, tail))
+        largest = jnp.maximum(self.largest, jnp.abs(now).max(axis=(1, 2)))
+        return Drift(now, largest, tail), stiffness

@@ -1,20 +1,19 @@
 """`solve`: convert, validate, integrate, and refine until the averages are accurate."""
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import diffrax
 import jax
 
-from jaxscm._inputs import all_of, as_flag, concrete, is_top_level
+from jaxscm._inputs import all_of, as_array, as_flag, concrete, is_top_level
 from jaxscm._modules import assemble
-from jaxscm._status import Status
+from jaxscm._waiting import waiting
 from jaxscm.averages import accuracy
 from jaxscm.averages.errors import Errors
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic.choice import Method
-from jaxscm.averages.refinement import refine
+from jaxscm.averages.refinement import is_doubtful, refine
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.seeds import warn_of_lost_seed
 from jaxscm.dynamics.state import State
@@ -27,10 +26,12 @@ from jaxscm.dynamics.validation import (
     scheme_for_curve,
 )
 from jaxscm.solver.curve import Curve
-from jaxscm.solver.integration import fits_one_kernel, integrate, integrate_in_one_kernel
+from jaxscm.solver.driver import run
 from jaxscm.solver.options import MAX_STEPS, as_plan
 from jaxscm.solver.reporting import report
 from jaxscm.solver.watch import watching
+
+_BAR = "{l_bar}{bar}| [{elapsed}{postfix}]"
 
 
 def solve(
@@ -46,7 +47,7 @@ def solve(
     max_steps: int = MAX_STEPS,
     until: Any = None,
     throw: bool = True,
-    progress: bool = False,
+    progress: bool | None = None,
     solver: diffrax.AbstractSolver | None = None,
     adjoint: diffrax.AbstractAdjoint | None = None,
 ) -> Curve:
@@ -67,7 +68,7 @@ def solve(
         max_steps: the most steps to try.
         until: stop where ε_g falls to this value. `final` is the state there.
         throw: if False, a failed run returns the part that it reached, and `status` says why.
-        progress: show a progress bar.
+        progress: show what it is doing; by default on a terminal and in a notebook, if it is slow.
         solver: an adaptive diffrax solver; by default a stabilised pair of order 6, and
             `Dopri8` where the run is differentiated.
         adjoint: how diffrax differentiates. `jax.jacfwd` and `jax.jvp` need
@@ -94,20 +95,23 @@ def solve(
         adjoint=adjoint,
         # A traced rate may be swept or differentiated away from zero.
         trains_v=isinstance(scenario.eta_v, jax.core.Tracer) or bool(concrete(scenario.eta_v)),
-        progress=progress,
+        progress=progress is not None and as_flag("progress", progress),
     )
-    problem = scenario, start, alpha, until
+    problem = scenario, start, alpha, until, None if valid is True else valid
 
     def attempt(scheme: Scheme) -> tuple[tuple[dict[str, Any], Errors], Errors | None]:
-        # An eager call cannot be differentiated, whatever its adjoint.
-        chosen = replace(plan, adjoint=None) if is_top_level() else plan
-        fused = is_top_level() and fits_one_kernel(plan, scheme, *problem)
-        run = integrate_in_one_kernel if fused else integrate
-        results, errors = run(chosen, scheme, *problem, None if valid is True else valid)
+        order = getattr(scheme.eta_term, "order", None)
+        shown.note = how = f"order {order}" if order else f"resolution {scheme.resolution}"
+
+        def reached(t: float) -> None:
+            shown.note, shown.done = f"{how}, α = {t:.4g} of {alpha[-1]:g}", t / float(alpha[-1])
+
+        results, errors = run(plan, scheme, *problem, reached)
         status = concrete(results["status"])
-        # An accurate curve may still need a higher order for its tail.
-        doubtful = status == Status.SUCCESS and request.chooses_order
-        return (results, errors), errors if doubtful or status == Status.INACCURATE else None
+        doubtful = status is not None and is_doubtful(
+            status, jax.tree.map(concrete, errors), scheme
+        )
+        return (results, errors), errors if doubtful else None
 
     leaves = jax.tree.leaves((scenario, start, alpha))
     traced = any(isinstance(x, jax.core.Tracer) and concrete(x) is None for x in leaves)
@@ -115,11 +119,14 @@ def solve(
     variance = accuracy.largest_variance(start.Q, scenario.T)
     first = scheme_for_curve(request, scenario, start, variance, traced)
     first = functools.reduce(request.next_scheme, watch.earlier if watch else (), first)
-    (results, errors), used = refine(attempt, request, first)
+    # Under a transformation, only the program itself can tell how far it is.
+    bar: Any = {"total": 1, "bar_format": _BAR} if plan.progress and is_top_level() else {}
+    with waiting("solve", None if plan.progress and not bar else progress, **bar) as shown:
+        (results, errors), used = refine(attempt, request, first)
+        shown.done, shown.note = 1, ""
     settings = plan.settings(request, used)
-    curve = assemble(
-        Curve, **results, scenario=scenario, start=start, until=until, settings=settings
-    )
+    given = {"scenario": scenario, "start": start, "alpha": as_array("alpha", alpha, 1)}
+    curve = assemble(Curve, **results, **given, until=until, settings=settings)
     warn_of_lost_seed(scenario, start, curve.final)
     if watch:
         watch.attach(curve.status, errors, used)

@@ -23,7 +23,7 @@ from jaxscm.solver.controller import MOST_SLACK
 Stages = Float[Array, "stages K columns"]
 
 
-def guarded(solver: diffrax.AbstractSolver, rtol: float, atol: float) -> diffrax.AbstractSolver:
+def guarded(solver: diffrax.AbstractSolver, rtol: Scalar, atol: Scalar) -> diffrax.AbstractSolver:
     if not isinstance(solver, diffrax.AbstractERK):
         return solver
     # Only the rule below is differentiated, so the solver's own loop can be the plainest.
@@ -34,8 +34,8 @@ class _GuardedSteps(diffrax.AbstractAdaptiveSolver):
     """The steps of `solver`, with derivatives of any order and in either mode."""
 
     solver: diffrax.AbstractERK
-    rtol: float = eqx.field(static=True)
-    atol: float = eqx.field(static=True)
+    rtol: Scalar
+    atol: Scalar
 
     term_structure = diffrax.AbstractTerm
 

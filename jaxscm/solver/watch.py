@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._status import Status
@@ -22,27 +21,23 @@ class Watch:
 
     earlier: tuple[Errors, ...] = ()  # Of earlier programs. Each solve refines to remove them.
     schemes: list[Scheme] = dataclasses.field(default_factory=list)
-    _failures: list[tuple[Status, Errors]] = dataclasses.field(default_factory=list)
+    worst: Any = None  # A mutable array: the largest status and errors of any solve that failed.
+
+    def begun(self) -> "Watch":
+        """To be called inside the program, which then returns `worst`. No callback is needed."""
+        self.worst = jax.new_ref(jnp.zeros(1 + len(Errors._fields)))
+        return self
 
     def attach(self, status: Array, errors: Errors, scheme: Scheme) -> None:
-        def record(numbers: Array) -> None:
-            code, *rest = np.asarray(numbers).tolist()
-            if code != Status.SUCCESS:
-                self._failures.append((Status(int(code)), Errors(*rest)))
-
         self.schemes.append(scheme)
-        jax.debug.callback(record, _worst(jax.lax.stop_gradient(jnp.array([status, *errors]))))
-
-    def take_failure(self) -> tuple[Status, Errors] | None:
-        """The worst since the last call."""
-        jax.effects_barrier()
-        failures, self._failures = self._failures, []
-        return max(failures, key=lambda failure: failure[0], default=None)
+        numbers = jax.lax.stop_gradient(jnp.array([status, *errors]))
+        failure = _worst(jnp.where(status == Status.SUCCESS, 0, numbers))
+        self.worst[...] = jnp.maximum(self.worst[...], failure)
 
 
 @jax.custom_batching.custom_vmap
 def _worst(numbers: Float[Array, " n"]) -> Float[Array, " n"]:
-    """The largest over any `vmap`, which would otherwise compile one callback per item."""
+    """The largest over any `vmap`."""
     return numbers
 
 

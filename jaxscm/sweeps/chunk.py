@@ -1,6 +1,8 @@
 """Solving one chunk of points. This is all that a thread or a Dask worker runs."""
 
-from collections.abc import Iterator
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,17 +11,22 @@ import numpy as np
 from jaxscm._status import Status
 from jaxscm.averages.errors import Errors
 from jaxscm.averages.methods import Scheme
-from jaxscm.averages.refinement import Request, refine_each
+from jaxscm.averages.refinement import Request, is_doubtful, refine_each
+from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.seeds import first_lost_seed
-from jaxscm.dynamics.validation import are_possible
+from jaxscm.dynamics.state import State
+from jaxscm.dynamics.validation import are_possible, with_tables
 from jaxscm.solver.integration import fits_one_kernel
 from jaxscm.solver.options import Plan
 from jaxscm.storage.tables import Layout, blank
 from jaxscm.sweeps.columns import take
 from jaxscm.sweeps.devices import idle_device
-from jaxscm.sweeps.grid import Points, Problems
+from jaxscm.sweeps.grid import Problems
 from jaxscm.sweeps.kernel import Kernel, Shared, Solved, solve_batch
 from jaxscm.sweeps.outputs import Outputs
+
+Row = tuple[int, int]  # A part of the task, and a point of that part.
+Batch = tuple[Scenario, State]  # Their arrays have a leading axis of points.
 
 
 class Recipe(NamedTuple):
@@ -45,55 +52,70 @@ class Chunk(NamedTuple):
     lost_seed: str | None
 
 
-def solve_chunk(task: Task) -> Chunk:
+def solve_chunk(task: Task, is_wanted: Callable[[], bool] = lambda: True) -> Chunk:
+    """Each point is solved as finely as it alone needs."""
     count = sum(len(problems.places) for _, problems in task.parts)
-    variables, lost_seed = blank(task.layout, count, Status.BAD_INPUT), None
-    with idle_device() as device, jax.enable_x64(task.float64):
-        for recipe, problems in task.parts:
-            lost_seed = _solve_part(task, recipe, problems, device, variables) or lost_seed
-    return Chunk(variables, lost_seed)
+    variables = blank(task.layout, count, Status.BAD_INPUT)
+    lost_seeds: list[str | None] = []
 
-
-def _solve_part(
-    task: Task, recipe: Recipe, problems: Problems, device: Any, variables: dict[str, np.ndarray]
-) -> str | None:
-    """Fills in `variables`, solving each point as finely as it alone needs. Returns a lost seed."""
-    lost_seeds = []
-
-    def attempt(scheme: Scheme, waiting: list[int]) -> Iterator[tuple[int, Errors]]:
-        for rows, solved in _batches(task, recipe, scheme, problems, waiting, device):
+    def attempt(scheme: Scheme, waiting: list[Row]) -> Iterator[tuple[Row, Request, Errors]]:
+        for rows, batch, solved in _batches(task, scheme, waiting, device, is_wanted):
+            places = [task.parts[part][1].places[n] for part, n in rows]
             for name, values in solved.variables.items():
-                variables[name][problems.places[rows], *map(slice, values.shape[1:])] = values
-            lost_seeds.append(first_lost_seed(*problems.at(rows), solved.final))
-            status = solved.variables["status"]
-            doubtful = (status == Status.INACCURATE) | (solved.errors.tail > scheme.promise)
-            for n in np.flatnonzero(doubtful & (status <= Status.INACCURATE)):
-                yield rows[n], take(solved.errors, n)
+                # Output times are padded for the program, and narrow networks for the Dataset.
+                common: Any = [*map(slice, np.minimum(values.shape, variables[name].shape)[1:])]
+                variables[name][places, *common] = values[:, *common]
+            lost_seeds.append(first_lost_seed(*batch, solved.final))
+            for n in np.flatnonzero(is_doubtful(solved.variables["status"], solved.errors, scheme)):
+                yield rows[n], task.parts[rows[n][0]][0].request, take(solved.errors, n)
 
-    possible = are_possible(problems.scenario, problems.start, task.shared.alpha[0])
-    refine_each(attempt, recipe.request, recipe.first, np.flatnonzero(possible).tolist())
-    return next(filter(None, lost_seeds), None)
+    def possible(part: int, problems: Problems) -> list[Row]:
+        found = are_possible(problems.scenario, problems.start, task.shared.alpha[0])
+        return [(part, n) for n in np.flatnonzero(found).tolist()]
+
+    with idle_device() as device, jax.enable_x64(task.float64):
+        parts = enumerate(task.parts)
+        refine_each(attempt, [(recipe.first, possible(n, x)) for n, (recipe, x) in parts])
+    return Chunk(variables, next(filter(None, lost_seeds), None))
 
 
 def _batches(
-    task: Task, recipe: Recipe, scheme: Scheme, problems: Problems, rows: list[int], device: Any
-) -> Iterator[tuple[Points, Solved]]:
+    task: Task, scheme: Scheme, waiting: list[Row], device: Any, is_wanted: Callable[[], bool]
+) -> Iterator[tuple[list[Row], Batch, Solved]]:
     shared = task.shared
-    fits = fits_one_kernel(recipe.plan, scheme, *problems.at(0), shared.alpha, shared.until)
-    kernel, room = (
-        Kernel(recipe.plan, task.outputs, task.in_turn, fits and task.in_turn),
-        recipe.room,
-    )
-    if not task.in_turn and scheme != recipe.first:
-        room = max(room // 8, 1)  # Few points need a second try, and each takes more memory.
-    while rows:
-        batch = np.array(rows[:room])
-        try:
-            solved = solve_batch(kernel, scheme, shared, problems.at(batch), room, device)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) or room == 1:
-                raise
-            room = max(room // 4, 1)
-            continue
-        yield batch, solved
-        rows = rows[len(batch) :]
+    for rows in _sharing_a_program(task, scheme, waiting):
+        recipe = task.parts[rows[0][0]][0]
+        scenario, start = take(_stacked(task, scheme, rows[:1]), 0)
+        fits = fits_one_kernel(recipe.plan, scheme, scenario, start, shared.alpha, shared.until)
+        kernel, room = Kernel(task.outputs, task.in_turn, fits and task.in_turn), recipe.room
+        if not task.in_turn and scheme != recipe.first:
+            room = max(room // 8, 1)  # Few points need a second try, and each takes more memory.
+        while rows and is_wanted():
+            batch = _stacked(task, scheme, rows[:room])
+            try:
+                solved = solve_batch(kernel, recipe.plan, scheme, shared, batch, room, device)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) or room == 1:
+                    raise
+                room = max(room // 4, 1)
+                continue
+            yield rows[:room], batch, solved
+            rows = rows[room:]
+
+
+def _sharing_a_program(task: Task, scheme: Scheme, rows: list[Row]) -> Iterable[list[Row]]:
+    """Points whose activations differ have the same structure once those are tables."""
+    groups: dict[Any, list[Row]] = collections.defaultdict(list)
+    for _, alike in itertools.groupby(sorted(rows), key=lambda row: row[0]):
+        part = list(alike)
+        leaves, structure = jax.tree.flatten(_stacked(task, scheme, part[:1]))
+        groups[structure, *map(np.shape, leaves)] += part
+    return groups.values()
+
+
+def _stacked(task: Task, scheme: Scheme, rows: list[Row]) -> Batch:
+    if not any(scheme.tables) and rows[0][0] == rows[-1][0]:
+        return task.parts[rows[0][0]][1].at(np.array(rows)[:, 1])
+    points = (task.parts[part][1].at(n) for part, n in rows)
+    tabulated = [(with_tables(scenario, scheme), start) for scenario, start in points]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *tabulated)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxscm._batching import on_cpu
+from jaxscm._batching import default_device, on_cpu
 
 _MOST_ON_A_CORE, _MOST_ON_A_GPU = 256, 2**16
-_WORK_ON_A_CORE, _BYTES_ON_A_CORE = 2**16, 2**26
+_WORK_ON_A_CORE, _BYTES_ON_A_CORE, _TABLE_BYTES_ON_A_CORE = 2**16, 2**26, 2**22
 _BATCHES_PER_GPU = 2  # One runs while the host prepares the next.
 
 
@@ -22,6 +22,7 @@ class Demand(NamedTuple):
     work: int  # The numbers in one evaluation of the rates.
     result_bytes: int
     working_bytes: int
+    table_bytes: int
 
 
 class Capacity(NamedTuple):
@@ -34,8 +35,10 @@ class Capacity(NamedTuple):
         """The size of a batch: a power of two, since each size is a separate compilation."""
         if self.in_turn:  # Short enough to show progress, and to lose little if it is killed.
             most = min(_WORK_ON_A_CORE // demand.work, self.memory // demand.result_bytes)
-            return _power_of_two(min(most, _MOST_ON_A_CORE))
-        most = min(self.memory // (demand.result_bytes + demand.working_bytes), _MOST_ON_A_GPU)
+            cached = _TABLE_BYTES_ON_A_CORE // max(demand.table_bytes, 1)
+            return _power_of_two(min(most, cached, _MOST_ON_A_CORE))
+        needed = demand.result_bytes + demand.working_bytes + demand.table_bytes
+        most = min(self.memory // needed, _MOST_ON_A_GPU)
         return _power_of_two(min(most, 2 * points - 1))
 
 
@@ -44,12 +47,18 @@ def _power_of_two(at_most: int) -> int:
 
 
 def local_capacity() -> Capacity:
-    devices = jax.local_devices()
+    devices = _devices()
     if on_cpu():
         return Capacity(max(_cores(), len(devices)), len(devices), True, _BYTES_ON_A_CORE)
     free = min(_free_memory(device) for device in devices)
     lanes = _BATCHES_PER_GPU * len(devices)
     return Capacity(lanes, len(devices), False, free // (2 * _BATCHES_PER_GPU))
+
+
+def _devices() -> list[Any]:
+    """All local ones, or those that `jax.default_device` names."""
+    chosen = default_device()
+    return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
 
 
 def _cores() -> int:
@@ -62,8 +71,8 @@ def _free_memory(device: Any) -> int:
 
 
 @functools.cache
-def _idle() -> "queue.SimpleQueue[Any]":
-    devices, idle = jax.local_devices(), queue.SimpleQueue[Any]()
+def _idle(*devices: Any) -> "queue.SimpleQueue[Any]":
+    idle = queue.SimpleQueue[Any]()
     for lane in range(local_capacity().lanes):
         idle.put(devices[lane % len(devices)])
     return idle
@@ -72,7 +81,7 @@ def _idle() -> "queue.SimpleQueue[Any]":
 @contextlib.contextmanager
 def idle_device() -> Iterator[Any]:
     """Waits for a lane, so that a Dask worker with many threads does not overfill its GPU."""
-    idle = _idle()
+    idle = _idle(*_devices())
     device = idle.get()
     try:
         yield device

@@ -4,15 +4,14 @@ A CPU core solves them one after another, so each takes only its own steps. A GP
 at once under `vmap`.
 """
 
-import functools
-import threading
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from jaxscm._compiling import Jitted
 from jaxscm._modules import assemble
 from jaxscm._types import Scalar
 from jaxscm.averages.errors import Errors
@@ -22,19 +21,17 @@ from jaxscm.dynamics.paths import with_numbers
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import check_schedule
-from jaxscm.solver import fusion
 from jaxscm.solver.curve import Curve
 from jaxscm.solver.integration import integrate
 from jaxscm.solver.options import Plan
 from jaxscm.sweeps.columns import take
-from jaxscm.sweeps.grid import MAX_STRUCTURES
 from jaxscm.sweeps.outputs import Outputs, slope_name
 
 
 class Shared(NamedTuple):
     """The numbers that all points have in common."""
 
-    alpha: Float[Array, " time"]
+    alpha: Any  # Padded.
     until: Scalar | None
     target: Scalar | None
 
@@ -46,14 +43,13 @@ class Solved(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    plan: Plan
     outputs: Outputs
     in_turn: bool
     one_kernel: bool
 
 
 def _solve_point(
-    kernel: Kernel, scheme: Scheme, shared: Shared, scenario: Scenario, start: State
+    kernel: Kernel, plan: Plan, scheme: Scheme, shared: Shared, scenario: Scenario, start: State
 ) -> Solved:
     alpha, until, target = shared
     valid = check_schedule(scenario, start.alpha, alpha[-1])
@@ -61,8 +57,8 @@ def _solve_point(
     def solve(numbers: dict[str, Array]) -> tuple[dict[str, Array], Solved]:
         problem = with_numbers(scenario, start, numbers)
         undecided = None if valid is True else valid
-        results, errors = integrate(kernel.plan, scheme, *problem, alpha, until, undecided)
-        curve = assemble(Curve, **results, until=until)
+        results, errors = integrate(plan, scheme, *problem, alpha, until, undecided)
+        curve = assemble(Curve, **results, alpha=alpha, until=until)
         last = curve.eps_g[-1]
         if until is not None:
             last = equations.eps_g(
@@ -83,10 +79,10 @@ def _solve_point(
 
 
 def _solve_batch(
-    kernel: Kernel, scheme: Scheme, shared: Shared, batch: Any, count: Int[Array, ""]
+    kernel: Kernel, plan: Plan, scheme: Scheme, shared: Shared, batch: Any, count: Int[Array, ""]
 ) -> Solved:
     def one(problem: tuple[Scenario, State]) -> Solved:
-        return _solve_point(kernel, scheme, shared, *problem)
+        return _solve_point(kernel, plan, scheme, shared, *problem)
 
     if not kernel.in_turn:
         return jax.vmap(one)(batch)
@@ -100,36 +96,14 @@ def _solve_batch(
     return jax.lax.map(lambda row: jax.lax.cond(row[0], solve, skip, row[1]), (wanted, batch))
 
 
-class _Program:
-    """Compiled by the first thread that needs it, while the others wait."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self._lower = functools.partial(fusion.jit(_solve_batch, kernel.one_kernel).lower, kernel)
-        self._lock, self._compiled = threading.Lock(), None
-
-    def __call__(self, *arguments: Any) -> Solved:
-        with self._lock:
-            compiled: Any = self._compiled or self._lower(*arguments).compile()
-            self._compiled = compiled
-        return compiled(*arguments)
-
-
-@functools.lru_cache(maxsize=MAX_STRUCTURES)
-def _program(kernel: Kernel, *signature: Any) -> _Program:
-    return _Program(kernel)
-
-
-_looking_up = threading.Lock()
+_PROGRAMS = {fused: Jitted(_solve_batch, static=1, one_kernel=fused) for fused in (False, True)}
 
 
 def solve_batch(
-    kernel: Kernel, scheme: Scheme, shared: Shared, batch: Any, room: int, device: Any
+    kernel: Kernel, plan: Plan, scheme: Scheme, shared: Shared, batch: Any, room: int, device: Any
 ) -> Solved:
     """The program has `room` for so many points, so it serves a batch of any smaller size."""
     count = len(batch[1].Q)
     filled = take(batch, np.minimum(np.arange(room), count - 1))
-    arguments = jax.device_put((scheme, shared, filled, np.int32(count)), device)
-    leaves, structure = jax.tree.flatten(arguments)
-    with _looking_up:
-        program = _program(kernel, device, structure, *((x.shape, x.dtype) for x in leaves))
-    return take(jax.device_get(program(*arguments)), slice(count))
+    arguments = jax.device_put((plan, scheme, shared, filled, np.int32(count)), device)
+    return take(jax.device_get(_PROGRAMS[kernel.one_kernel](kernel, *arguments)), slice(count))

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxscm._inputs import unknown
 from jaxscm._precision import dtype
+from jaxscm.activations.table import ActivationTable
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.refinement import Request
 from jaxscm.dynamics.scenario import Scenario
@@ -18,6 +19,7 @@ from jaxscm.dynamics.validation import (
     check_shapes,
     require_small_result,
     scheme_for_curve,
+    with_tables,
 )
 from jaxscm.solver.options import MAX_STEPS, Plan, as_plan
 from jaxscm.storage.tables import Layout, Table, bytes_per_point
@@ -28,6 +30,7 @@ from jaxscm.sweeps.outputs import Outputs
 
 _DEFAULTS = dict.fromkeys(["order", "method", "resolution", "rtol", "atol", "solver", "adjoint"])
 _SAMPLES = 64
+_FEW_POINTS = 256  # More of one structure are worth a program of their own.
 _MOST_CHUNKS, _MOST_CHUNK_BYTES = 10_000, 2**29
 
 
@@ -39,7 +42,7 @@ class Survey(NamedTuple):
     first: Scheme
     layout: Layout
     demand: Demand
-    points: int
+    points: int  # That may share a batch.
 
     def recipe(self, capacity: Capacity, most: int = MAX_POINTS) -> Recipe:
         share = min(math.ceil(self.points / capacity.devices), most)
@@ -76,8 +79,9 @@ def survey(
     variance = float(largest.max() if outputs.wrt else np.median(largest))  # Slopes are unchecked.
     three = [samples.at(n) for n in {0, len(spread) // 2, -1}]
     asked = [_request(*problem, outputs, options) for problem in three]
+    shared = len(points) <= _FEW_POINTS
     tries = [
-        scheme_for_curve(request, *problem, variance, traced=False)
+        scheme_for_curve(request, *problem, variance, traced=False, shared=shared)
         for request, problem in zip(asked, three, strict=True)
     ]
     n = max(range(len(tries)), key=lambda n: _effort(tries[n]))
@@ -88,8 +92,9 @@ def survey(
     plan = as_plan(asked[n], **integrator, trains_v=_trains_v(grid, outputs))
     plan = dataclasses.replace(plan, adjoint=diffrax.ForwardMode() if outputs.wrt else None)
     layout = outputs.layout(scenario, start, len(alpha))
-    demand = _demand(scenario, start, tries[n], len(alpha), passes, layout)
-    return Survey(plan, asked[n], tries[n], layout, demand, len(points))
+    demand = _demand(with_tables(scenario, tries[n]), start, tries[n], len(alpha), passes, layout)
+    together = len(grid) if any(tries[n].tables) else len(points)
+    return Survey(plan, asked[n], tries[n], layout, demand, together)
 
 
 def default_chunk_size(capacity: Capacity, surveys: list[Survey], table: Table) -> int:
@@ -110,7 +115,7 @@ def _request(
     varies = any(
         path.startswith(("student", "teacher.")) or path == "teacher" for path in outputs.wrt
     )
-    return dataclasses.replace(request, differentiated=varies)
+    return dataclasses.replace(request, varies_activations=varies)
 
 
 def _effort(scheme: Scheme) -> tuple[Any, ...]:
@@ -132,4 +137,6 @@ def _demand(
     state = K * (K + M + 1)
     # The stages and the waypoints; the saved states and their ε_g; the 16 probes of the error.
     numbers = passes * (60 * state + 4 * rates + times * (3 * state + pairs)) + 16 * finer
-    return Demand(passes * (rates + state), bytes_per_point(layout), numbers * dtype().itemsize)
+    tables = sum(2 * g.values.nbytes for g in network[:2] if isinstance(g, ActivationTable))
+    work, working_bytes = passes * (rates + state), numbers * dtype().itemsize
+    return Demand(work, bytes_per_point(layout), working_bytes, tables)

@@ -1,7 +1,7 @@
 """`sweep`: check everything, then solve the missing chunks and gather them."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,10 +9,12 @@ import numpy as np
 from jaxscm._errors import SeedWarning, warn
 from jaxscm._inputs import as_count, as_flag, as_progress, is_top_level, is_traced
 from jaxscm._precision import dtype
+from jaxscm._waiting import waiting
 from jaxscm.averages.quartic.choice import as_method, to_text
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import are_possible, as_error_level, as_times, check_types
+from jaxscm.solver.driver import padded
 from jaxscm.storage.atomic import PathLike
 from jaxscm.storage.store import Store
 from jaxscm.storage.tables import Chunked, InMemory, Table, widest
@@ -107,7 +109,8 @@ def sweep(
         results.begin(chunk_size or default_chunk_size(capacity, surveys, table))
         most = min(results.chunk_size, chunk_size or MAX_POINTS)
         recipes = [each.recipe(capacity, most) for each in surveys]
-        shared = Shared(alpha, levels["until"], levels["target"])
+        times = padded(alpha, start.Q.size + start.R.size)
+        shared = Shared(times, levels["until"], levels["target"])
         task = Task([], shared, outputs, layout, capacity.in_turn, dtype() == np.float64)
         _gather(results, workers.run(_tasks(results, grid, recipes, task)), progress)
     dataset = results.dataset()
@@ -149,21 +152,11 @@ def _gather(
     results: InMemory | Store, finished: Generator[tuple[int, Chunk], None, None], progress: bool
 ) -> None:
     done, lost_seed = sum(len(results.points_of(chunk)) for chunk in results.done), None
-    with contextlib.closing(finished), _bar(done, results.table.points, progress) as advance:
+    bar = waiting("sweep", progress, results.table.points, initial=done, unit=" curves")
+    with contextlib.closing(finished), bar as shown:
         for chunk, solved in finished:
             results.write(chunk, solved.variables)
-            advance(len(results.points_of(chunk)))
+            shown.done += len(results.points_of(chunk))
             lost_seed = lost_seed or solved.lost_seed
     if lost_seed:
         warn(lost_seed, SeedWarning)
-
-
-@contextlib.contextmanager
-def _bar(done: int, total: int, shown: bool) -> Iterator[Callable[[int], object]]:
-    if not shown:
-        yield lambda _: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(initial=done, total=total, unit=" curves", smoothing=0.1) as bar:
-        yield bar.update

@@ -1,11 +1,14 @@
 """Where chunks run: in this process's threads, or on a Dask cluster."""
 
-import concurrent.futures
-import functools
 import itertools
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
+import jax
+
+from jaxscm._background import first_finished, in_background
+from jaxscm._batching import default_device
 from jaxscm.sweeps.chunk import Chunk, Task, solve_chunk
 from jaxscm.sweeps.devices import Capacity, local_capacity
 
@@ -30,13 +33,7 @@ class Workers:
     def run(self, tasks: Iterable[tuple[int, Task]]) -> Generator[tuple[int, Chunk], None, None]:
         """Chunks as they finish. Only a few are under way at a time, which bounds the memory."""
         if self._client is None:
-            lanes = local_capacity().lanes
-            pool = concurrent.futures.ThreadPoolExecutor(lanes, "jaxscm")
-            try:
-                submit = functools.partial(cast(Any, pool.submit), solve_chunk)
-                yield from _as_finished(tasks, submit, _wait_for_threads, lambda: lanes + 1)
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
+            yield from _in_threads(tasks)
             return
 
         def send(task: Task) -> Any:
@@ -46,6 +43,22 @@ class Workers:
             return 2 * sum(self._client.nthreads().values()) + 4
 
         yield from _as_finished(tasks, send, _wait_for_dask, window)
+
+
+def _in_threads(tasks: Iterable[tuple[int, Task]]) -> Iterator[tuple[int, Chunk]]:
+    """After Ctrl-C, each thread ends with the batch that it is solving."""
+    lanes, device, ended = local_capacity().lanes, default_device(), threading.Event()
+
+    def solve(task: Task) -> Chunk:
+        with jax.default_device(device):
+            return solve_chunk(task, lambda: not ended.is_set())
+
+    try:
+        yield from _as_finished(
+            tasks, lambda task: in_background(solve, task), first_finished, lambda: lanes + 1
+        )
+    finally:
+        ended.set()
 
 
 def _as_finished(
@@ -68,10 +81,6 @@ def _as_finished(
             future.cancel()
 
 
-def _wait_for_threads(futures: list[Any]) -> Iterable[Any]:
-    return concurrent.futures.wait(futures, return_when="FIRST_COMPLETED").done
-
-
 def _wait_for_dask(futures: list[Any]) -> Iterable[Any]:
     import distributed
 
@@ -87,7 +96,6 @@ def _packed(task: Task) -> tuple[bool, bytes]:
 
 def _unpacked(packed: tuple[bool, bytes]) -> Chunk:
     import cloudpickle
-    import jax
 
     float64, task = packed
     with jax.enable_x64(float64):

@@ -57,7 +57,8 @@ def covariances_on_a_line(
     # Only a trial step or rounding puts a correlation past 1, where its powers would explode.
     fixed = jax.lax.stop_gradient(row := A[:, :, 0])
     row += fixed / jnp.maximum(jnp.linalg.norm(fixed, axis=-1, keepdims=True), 1) - fixed
-    first, second = (powers(row[..., axis, None], np.arange(order)) for axis in (0, 1))
+    # Stored by a loop, as in `_rotated`.
+    first, second = jax.lax.map(lambda x: powers(x[..., None], np.arange(order)), row.T.mT)
     terms = (first[..., None] * G * second[..., None, :]).reshape(len(F), len(G), -1)
     terms = jnp.matmul(jnp.ones((len(F), 1, len(G))), terms, precision=FULL)
     terms = terms.reshape(spread.shape) * spread
@@ -140,7 +141,8 @@ def _rotated(polar: Array, rotations: Float[Array, "I J 2 2"]) -> Degrees:
 
 @jax.custom_jvp
 def _overlap(F: Degrees, G: Degrees, A: Couplings) -> Float[Array, "order items"]:
-    return _total(F * _carried(G, A))
+    by_degree, by_q = _factors(A[0, 0], A[1, 1], len(G))
+    return _total(F * G * by_q) * by_degree
 
 
 @_overlap.defjvp
@@ -169,14 +171,16 @@ def _carried_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _damping(larger: Array, smaller: Array, order: int) -> Degrees:
-    n, q = np.arange(order)[:, None], _by_parity(order)[..., None]
-    ratio = smaller / jnp.where(larger > 0, larger, 1)
-    by_q = powers(ratio, q)
+    by_degree, by_q = _factors(larger, smaller, order)
+    return by_degree[:, None, None] * by_q
+
+
+def _factors(larger: Array, smaller: Array, order: int) -> tuple[Array, Array]:
+    """larger^p smaller^q, as a factor for each degree and one for each q."""
+    bases = jnp.stack([larger, smaller / jnp.where(larger > 0, larger, 1)])
     # Stored by a loop, as in `_rotated`.
-    halves = jax.lax.map(
-        lambda half: half[:, None, None] * by_q, powers(larger, n).reshape(2, order // 2, -1)
-    )
-    return halves.reshape(order, *by_q.shape)
+    by_degree, by_q = jax.lax.map(lambda x: powers(x, np.arange(order)[:, None]), bases)
+    return by_degree, by_q.reshape(order // 2, 2, -1).swapaxes(0, 1)
 
 
 @_damping.defjvp

@@ -7,8 +7,11 @@ Its remainder, times how much the result amplifies an error, is held to the tole
 import math
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
+from jaxscm._inputs import concrete
+from jaxscm._modules import cached_by_value
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import sample
 from jaxscm.averages.grids import even_rule
@@ -22,7 +25,7 @@ _WITH_KINKS = (32, 48, 64, 96, 128)
 _USUAL_VARIANCE = 1.5  # Taken when the norms are traced.
 _TERMS = 256
 # Quadruples × order³. These allow order 128 up to K + M = 12 and 20 at 64; and a guess, which may
-# be far too cautious, 96 up to K + M = 8 and 12 at 64.
+# be far too cautious, 96 up to K + M = 8. The lowest rung is always allowed.
 _MOST_WORK, _MOST_GUESSED_WORK = 1.1e10, 1e9
 # How near η is taken to be to its critical value, at most, and if it is not known.
 _HIGHEST_LOAD, _UNKNOWN_LOAD = 0.9, 0.87
@@ -34,7 +37,7 @@ def first_order(
     tolerance: float,
     shape: tuple[int, int],
 ) -> int:
-    visible = all(sample(g, np.zeros(2)) is not None for g in activations)
+    visible = all(concrete(leaf) is not None for leaf in jax.tree.leaves(activations))
     rungs = _rungs(activations, shape, _MOST_GUESSED_WORK, 96 if visible else 64)
     remainders = _remainders(activations, _USUAL_VARIANCE if variance is None else variance)
     return next((rung for rung in rungs if remainders[rung] < tolerance), rungs[-1])
@@ -83,6 +86,7 @@ def _rungs(
     return [n for n in ladder if n <= top and count * n**3 <= work] or [ladder[0]]
 
 
+@cached_by_value
 def _remainders(activations: Sequence[AbstractActivation], variance: float) -> np.ndarray:
     """Σ_{n ≥ order} |F_n G_n| for each order, with F = g′² and the worst G = g²."""
     samples = [_on_grid(g, variance) for g in activations]
@@ -93,6 +97,7 @@ def _remainders(activations: Sequence[AbstractActivation], variance: float) -> n
     return np.cumsum((F * np.max(G, axis=0))[::-1])[::-1]
 
 
+@cached_by_value
 def _on_grid(g: AbstractActivation, variance: float) -> tuple[np.ndarray, np.ndarray]:
     """g and g′. If g's parameters are traced, tanh stands in: few activations converge slower."""
     x = math.sqrt(variance) * even_rule(_TERMS)[0]

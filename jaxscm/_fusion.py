@@ -1,39 +1,33 @@
-"""Running a small network's whole loop as one CPU kernel.
+"""What one version of XLA needs to be told, to compile and run well on a CPU.
 
 Launching a kernel takes longer than most operations of a small network. From JAX 0.12 on, XLA
 merges a loop of them into one kernel by itself. JAX 0.10, the last for Python 3.11, does so for a
 call that is marked, and the mark affects no other program. No other file knows of that version.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jaxlib
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from jaxscm._batching import in_one_kernel
+from jaxscm._batching import in_one_kernel, on_cpu
 
-# The mark is internal to XLA, so it is used only on the version that it was tested on.
+# The mark and the options are internal to XLA, so they are used only on the version tested.
 _MARKS = jaxlib.__version__ == "0.10.2"
-# A marked call cannot hold the library calls and scatters that XLA would otherwise emit.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_experimental_ynn_fusion_type": ""}
 
 
-def jit(function: Callable[..., Any], one_kernel: bool) -> Any:
-    """`jax.jit` with a static first argument. With `one_kernel`, it must be the outermost."""
-    options = _OPTIONS if one_kernel and _MARKS else None
-
-    @functools.wraps(function)
-    def traced(*arguments: Any) -> Any:
-        with in_one_kernel(True):
-            return function(*arguments)
-
-    return jax.jit(traced if one_kernel else function, static_argnums=0, compiler_options=options)
+def compiler_options(one_kernel: bool) -> dict[str, Any] | None:
+    if not (_MARKS and on_cpu()):
+        return None
+    # The older code generator takes a third less time, and its code is as fast.
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+    options["xla_cpu_prefer_vector_width"] = 512
+    # A marked call cannot hold the library calls that XLA would otherwise emit.
+    return options | {"xla_cpu_experimental_ynn_fusion_type": ""} if one_kernel else options
 
 
 def fused(loop: Callable[..., Any], inputs: dict[str, Any]) -> Any:

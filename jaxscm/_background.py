@@ -1,0 +1,43 @@
+"""Work in other threads, so that Ctrl-C reaches the main one while XLA compiles or runs."""
+
+import atexit
+import concurrent.futures
+import sys
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_NAME = "jaxscm worker"
+
+
+def in_background(function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    future = Future[Result]()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, name=_NAME, daemon=True).start()
+    return future
+
+
+def first_finished(futures: Collection[Future[Result]]) -> set[Future[Result]]:
+    """Waits in short turns, since on Windows a signal does not end a wait."""
+    while not (done := concurrent.futures.wait(futures, 0.2, "FIRST_COMPLETED").done):
+        pass
+    return done
+
+
+@atexit.register
+def _finish() -> None:
+    """XLA may crash if it is torn down while it works. Dying of Ctrl-C tears nothing down."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        for thread in threading.enumerate():
+            if thread.name == _NAME:
+                thread.join()
