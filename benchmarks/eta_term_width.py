@@ -6,11 +6,7 @@ Each row has a fresh process, whose peak memory includes the compiler's.
 """
 
 import sys
-import time
-from collections.abc import Callable
-from typing import Any
 
-import jax
 import numpy as np
 from measure import first_and_warm, in_a_fresh_process, machine, peak_memory, print_table
 from references import error, plain_erf, problem

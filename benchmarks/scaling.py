@@ -5,26 +5,13 @@
 Run it on a CPU or a GPU. Memory is the peak of the whole process on the host.
 """
 
-import time
-from collections.abc import Callable
-
 import jax
 import numpy as np
-from measure import machine, peak_memory, print_table
+from measure import first_and_warm, machine, peak_memory, print_table
 
 import jaxscm as scm
 
 ALPHA = np.linspace(0, 100, 11)
-
-
-def first_and_warm(run: Callable[[], scm.Curve]) -> tuple[scm.Curve, float, float]:
-    seconds = []
-    for _ in range(2):
-        began = time.perf_counter()
-        curve = jax.block_until_ready(run())
-        seconds.append(time.perf_counter() - began)
-    assert not curve.status.any()
-    return curve, *seconds
 
 
 def width(K: int) -> list[str]:
@@ -34,6 +21,7 @@ def width(K: int) -> list[str]:
         scm.random_start(K, T, dim=10**4, key=0),
     )
     curve, first, warm = first_and_warm(lambda: scm.solve(scenario, start, ALPHA))
+    assert not curve.status
     peak = peak_memory()
     return [str(K), str(curve.steps), f"{first:.1f} s", f"{warm:.3g} s", f"{peak / 1e9:.2f} GB"]
 
@@ -45,7 +33,8 @@ def batch(size: int) -> list[str]:
         keys
     )
     solve = jax.jit(jax.vmap(lambda start: scm.solve(scenario, start, ALPHA, resolution=48)))
-    _, first, warm = first_and_warm(lambda: solve(starts))
+    curves, first, warm = first_and_warm(lambda: solve(starts))
+    assert not curves.status.any()
     return [f"{size:,}", f"{first:.1f} s", f"{warm:.3g} s", f"{size / warm:,.0f}"]
 
 

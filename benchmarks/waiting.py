@@ -117,7 +117,9 @@ def main() -> None:
     with release() as old, tempfile.TemporaryDirectory() as cache:
         if "edits" in chosen:
             then, now = (in_a_fresh_process(edits, package=side) for side in (old, ROOT))
-            rows = ([k, f"{then[k]:.1f} s", f"{x:.2f} s", f"{then[k] / x:.1f}"] for k, x in now.items())
+            rows = (
+                [k, f"{then[k]:.1f} s", f"{x:.2f} s", f"{then[k] / x:.1f}"] for k, x in now.items()
+            )
             print_table(["call", "release", "now", "speed-up"], rows)
         if "sweep" in chosen:
             unit = in_a_fresh_process(first_tanh_eta, package=old)

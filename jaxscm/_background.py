@@ -4,9 +4,12 @@ import atexit
 import concurrent.futures
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+import jax
 
 Result = TypeVar("Result")
 
@@ -34,10 +37,18 @@ def first_finished(futures: Collection[Future[Result]]) -> set[Future[Result]]:
     return done
 
 
+def wait_for(array: jax.Array) -> None:
+    """Python may exit while a thread waits here. In JAX's own wait, that aborts the process."""
+    began = time.perf_counter()
+    while not array.is_ready():
+        time.sleep(min((time.perf_counter() - began) / 50, 0.1))
+
+
 @atexit.register
 def _finish() -> None:
     """XLA may crash if it is torn down while it works. Dying of Ctrl-C tears nothing down."""
-    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        for thread in threading.enumerate():
-            if thread.name == _NAME:
-                thread.join()
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    deadline = time.monotonic() + 1
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join(max(deadline - time.monotonic(), 0) if interrupted else None)

@@ -6,12 +6,16 @@ call that is marked, and the mark affects no other program. No other file knows 
 """
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import equinox as eqx
+import jax
 import jaxlib
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
+from jax.interpreters import partial_eval
 from jaxtyping import Array, Float
 
 from jaxscm._batching import in_one_kernel, on_cpu
@@ -35,13 +39,15 @@ def fused(loop: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     if not (in_one_kernel.value and _MARKS):
         return loop(**inputs)
     arrays, rest = eqx.partition(inputs, eqx.is_array)
-    # XLA aborts on a marked call that leaves an argument unused, so there is only one.
-    flat, unravel = ravel_pytree(arrays)
+    traced, shapes, others = eqx.filter_make_jaxpr(lambda x: loop(**eqx.combine(x, rest)))(arrays)
+    jaxpr, used = partial_eval.dce_jaxpr(traced.jaxpr, True)
+    # XLA aborts on a marked call that leaves an argument unused, so there is only one. It is a
+    # copy, and so leaves out what the loop does not read, such as the teacher's table.
+    flat, unravel = ravel_pytree([*compress(jax.tree.leaves(arrays), used)])
 
-    @eqx.filter_jit
+    @jax.jit
     def run(flat: Float[Array, " n"]) -> Any:
-        return loop(**eqx.combine(unravel(flat), rest))
+        return jaxpr_as_fun(ClosedJaxpr(jaxpr, traced.consts))(*unravel(flat))
 
-    results, others = eqx.partition(run(flat), eqx.is_array)
-    marked = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
-    return eqx.combine(marked, others)
+    marked = set_xla_metadata(run(flat), xla_cpu_small_call="true", inlineable="false")
+    return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), marked), others)

@@ -11,11 +11,13 @@ import jax
 import numpy as np
 
 from jaxscm._batching import default_device
-from jaxscm._inputs import Verdict, concrete, show
+from jaxscm._inputs import Verdict, is_traced, show
 from jaxscm._precision import dtype
 
 Module = TypeVar("Module", bound=eqx.Module)
 Result = TypeVar("Result")
+
+_MOST_CACHED_NUMBERS = 2**16
 
 _passed: weakref.WeakValueDictionary[int, eqx.Module] = weakref.WeakValueDictionary()
 
@@ -56,7 +58,7 @@ def assemble(kind: type[Module], **fields: Any) -> Module:
 
 
 def cached_by_value(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Keyed by the numbers in its first argument, a pytree. Unknown ones bypass the cache."""
+    """Keyed by the numbers in its first argument, a pytree. Traced or many bypass the cache."""
 
     @functools.lru_cache(maxsize=128)
     def cached(structure: Any, leaves: Any, context: Any, *others: Any) -> Result:
@@ -66,10 +68,9 @@ def cached_by_value(function: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(function)
     def looked_up(tree: Any, *others: Any) -> Result:
         leaves, structure = jax.tree.flatten(tree)
-        values: list[Any] = [concrete(leaf) for leaf in leaves]
-        if any(value is None for value in values):
+        if is_traced(leaves) or sum(x.size for x in leaves) > _MOST_CACHED_NUMBERS:
             return function(tree, *others)
-        key = tuple((x.tobytes(), x.dtype, x.shape) for x in values)
+        key = tuple((x.tobytes(), x.dtype, x.shape) for x in map(np.asarray, leaves))
         return cached(structure, key, (dtype(), default_device()), *others)
 
     return looked_up

@@ -57,9 +57,10 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
+def every_compilation():
+    return [name for event, name in _compiled if event.endswith("backend_compile_duration")]
+
+
 def compilations():
     """How many solvers this process has compiled."""
-    names = "jit(integrate)", "jit(_solve_batch)"
-    return sum(
-        event.endswith("backend_compile_duration") and name in names for event, name in _compiled
-    )
+    return sum(name in ("jit(integrate)", "jit(_solve_batch)") for name in every_compilation())

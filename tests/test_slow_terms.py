@@ -150,6 +150,17 @@ def test_an_eager_call_needs_two_orders_at_most():
 
 
 @pytest.mark.slow
+def test_kinked_units_that_draw_together_are_accurate_and_known_to_be():
+    """Their D has a corner where they meet, which the solver must not lag behind."""
+    case = scm.Scenario("relu", "tanh", np.eye(2), 0.3)
+    curve = scm.solve(case, START, 2 * ALPHA)
+    assert curve.final.Q[0, 1] > 0.97 * np.sqrt(curve.final.Q[0, 0] * curve.final.Q[1, 1])
+    assert curve.method.order == 32
+    assert 1e-6 < curve.truncation_error < 2e-4
+    assert curve.steps < 100
+
+
+@pytest.mark.slow
 def test_a_steady_state_takes_fewer_evaluations_than_steps(monkeypatch):
     calls, summed = [], by_planes.ByPlanes.summed
 

@@ -42,9 +42,9 @@ def solved(monkeypatch):
     """The number of points in each chunk that gets solved from here on."""
     counts, solve_chunk = [], workers.solve_chunk
 
-    def counted(task, is_wanted):
+    def counted(task, check_wanted):
         counts.append(sum(len(problems.places) for _, problems in task.parts))
-        return solve_chunk(task, is_wanted)
+        return solve_chunk(task, check_wanted)
 
     monkeypatch.setattr(workers, "solve_chunk", counted)
     return counts

@@ -125,7 +125,9 @@ def tabulate(g: AbstractActivation) -> ActivationTable:
         return ActivationTable(*jax.device_put(parts))
 
 
-def _fitted(xp: Any, samples: Float[Array | np.ndarray, "rows points"]) -> tuple[Array, Float[Array, " rows"]]:
+def _fitted(
+    xp: Any, samples: Float[Array | np.ndarray, "rows points"]
+) -> tuple[Array, Float[Array, " rows"]]:
     """Each piece's coefficients, and its error."""
     dot = np.dot if xp is np else full_dot
     middle = samples[:, _TERMS // 2, None]  # Taking it out keeps rounding from being amplified.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxscm._batching import bounded_vmap
+from jaxscm._batching import bounded_vmap, in_one_kernel
 from jaxscm._elementary import diagonal
 from jaxscm._modules import assemble
 from jaxscm._precision import FULL, epsilon
@@ -61,7 +61,8 @@ class NetworkAverages(eqx.Module):
         f, g = self.student, self.teacher
         own, cross = self.scheme.method(f, f), self.scheme.method(f, g)
         units = own.prepare(f, diagonal(Q))
-        if own == cross and isinstance(own, Series):  # One block halves the compiled program.
+        # One block halves the compiled program. Within one kernel, two run faster.
+        if own == cross and isinstance(own, Series) and not in_one_kernel.value:
             both = jax.tree.map(lambda *x: jnp.concatenate(x), units, self.teacher_units)
             return _all_pairs(own, f, g, units, both, jnp.hstack([Q, R]))
         with_students = _all_pairs(own, f, f, units, units, Q)

@@ -29,7 +29,7 @@ _MOST_CAUTION = 1e3
 # A small network's run is over long before a compilation. So it takes one of very few orders, and
 # a resolution that serves all usual activations: with the series for the η² term, and without.
 _FEW_UNITS = 6
-_COMMON_ORDERS = 24, 48, 96, 128, 192
+_COMMON_ORDERS = (24, 48, 96, 128, 192), (32, 64, 128, 192)  # For a smooth and a kinked teacher.
 _COMMON_RESOLUTION, _COMMON_RESOLUTION_ALONE = 64, 128
 
 
@@ -67,6 +67,10 @@ class Request:
     def chooses_order(self) -> bool:
         return isinstance(self.method, PairSeries) and self.method.order is None
 
+    @property
+    def _is_narrow(self) -> bool:
+        return sum(self.shape) <= _FEW_UNITS
+
     def method_in(self, scheme: Scheme) -> Method | None:
         """The method with its order filled in."""
         if isinstance(self.method, PairSeries) and isinstance(scheme.eta_term, SeriesTerm):
@@ -102,17 +106,20 @@ class Request:
         if variance is not None and any(tables) and not self.resolution:
             read = map(as_read, self.activations, tables)
             resolution = replace(self, activations=tuple(read))._resolution_for(variance)
+            if is_series and tables[0] and self._is_narrow and resolution <= 2 * _COMMON_RESOLUTION:
+                resolution = _COMMON_RESOLUTION  # The guess leaves room for a hundredfold error.
         scheme = replace(least, resolution=resolution, tables=tables)
         return scheme if variance is None else self._coarsely_chosen(scheme)
 
     def _coarsely_chosen(self, scheme: Scheme) -> Scheme:
-        if not scheme.tables[0] or sum(self.shape) > _FEW_UNITS:
+        if not (scheme.tables[0] and self._is_narrow):
             return scheme
         term, least = scheme.eta_term, _COMMON_RESOLUTION_ALONE
         if isinstance(term, SeriesTerm):
             least = _COMMON_RESOLUTION
             if self.chooses_order and not len(self.activations[0].kinks):
-                term = replace(term, order=next(n for n in _COMMON_ORDERS if n >= term.order))
+                rungs = _COMMON_ORDERS[len(self.activations[-1].kinks) > 0]
+                term = replace(term, order=next(n for n in rungs if n >= term.order))
         resolution = self.resolution or max(scheme.resolution, least)
         return replace(scheme, resolution=resolution, eta_term=term)
 

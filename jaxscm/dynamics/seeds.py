@@ -12,26 +12,38 @@ import numpy as np
 
 from jaxscm._errors import SeedWarning, warn
 from jaxscm._inputs import concrete
+from jaxscm._modules import cached_by_value
 from jaxscm._precision import epsilon
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State, covariance
 
 
 def warn_of_lost_seed(scenario: Scenario, start: State, final: State) -> None:
-    if message := _lost_seed(scenario, start, final):
+    suspect = _may_lose_seed((start.Q, start.R, start.v, scenario.T))
+    if suspect and (message := _lost_seed(scenario, start, final)):
         warn(message, SeedWarning)
 
 
-def first_lost_seed(scenarios: Scenario, starts: State, finals: State) -> str | None:
-    """The warning for NumPy arrays with a leading axis. Few points need a close look."""
-    R = np.asarray(starts.R)
-    scale = np.max([np.abs(x).reshape(len(R), -1).max(axis=1) for x in (starts.Q, scenarios.T)], 0)
+@cached_by_value
+def _may_lose_seed(start: tuple[Any, ...]) -> bool:
+    values: list[Any] = [concrete(x) for x in start]
+    return all(x is not None for x in values) and _are_suspect(*(x[None] for x in values))[0]
+
+
+def _are_suspect(Q: Any, R: Any, v: Any, T: Any) -> np.ndarray:
+    """For NumPy arrays with a leading axis. Few points need a close look."""
+    scale = np.max([np.abs(x).reshape(len(R), -1).max(axis=1) for x in (Q, T)], 0)
     suspect = np.zeros(len(R), bool)
     for rows in (R, R.mT):  # Units that are alike have the same projection on any direction.
         projections = np.sort(rows @ np.cos(np.arange(rows.shape[-1])), axis=-1)
-        within = 100 * rows.shape[-1] * epsilon() * (scale + np.abs(starts.v).max(axis=1))
+        within = 100 * rows.shape[-1] * epsilon() * (scale + np.abs(v).max(axis=1))
         suspect |= (np.diff(projections) < within[:, None]).any(axis=1)
-    for n in np.flatnonzero(suspect):
+    return suspect
+
+
+def first_lost_seed(scenarios: Scenario, starts: State, finals: State) -> str | None:
+    """The warning for NumPy arrays with a leading axis."""
+    for n in np.flatnonzero(_are_suspect(starts.Q, np.asarray(starts.R), starts.v, scenarios.T)):
         point = jax.tree.map(operator.itemgetter(n), (scenarios, starts, finals))
         if message := _lost_seed(*point):
             return message

@@ -1,5 +1,6 @@
 """The checks that need a scenario and a state together."""
 
+import dataclasses
 import itertools
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxscm._inputs import (
     is_symmetric,
     require,
 )
-from jaxscm._modules import assemble, check_once
+from jaxscm._modules import assemble, cached_by_value, check_once
 from jaxscm._types import Scalar
 from jaxscm.averages.accuracy import as_order, as_resolution
 from jaxscm.averages.methods import Scheme
@@ -62,14 +63,17 @@ def check_problem(scenario: Scenario, state: State) -> Verdict:
     return all_of(
         check_once(check_scenario, scenario),
         check_once(check_state, state),
-        require(
-            lambda xp, Q, R, T: is_semidefinite(xp, covariance(Q, R, T, xp)),
-            "[[Q, R], [Rᵀ, T]] is not positive semidefinite, so no real vectors have these "
-            "overlaps; reduce R or the off-diagonal of Q, or raise the diagonal of Q.",
-            state.Q,
-            state.R,
-            scenario.T,
-        ),
+        _check_overlaps((state.Q, state.R, scenario.T)),
+    )
+
+
+@cached_by_value
+def _check_overlaps(overlaps: tuple[Array, Array, Array]) -> Verdict:
+    return require(
+        lambda xp, Q, R, T: is_semidefinite(xp, covariance(Q, R, T, xp)),
+        "[[Q, R], [Rᵀ, T]] is not positive semidefinite, so no real vectors have these "
+        "overlaps; reduce R or the off-diagonal of Q, or raise the diagonal of Q.",
+        *overlaps,
     )
 
 
@@ -151,11 +155,26 @@ def scheme_for_curve(
     shared: bool = True,
 ) -> Scheme:
     """The first guess for a whole run, which amplifies errors more the larger η is."""
-    factor = 1.0
+    felt = None
     if request.chooses_order:
         eta, v = None if callable(scenario.eta) else concrete(scenario.eta), concrete(start.v)
         felt = None if eta is None else float(eta * (1 if v is None else np.mean(v * v)))
-        factor = amplification(scenario.student, variance, len(start.Q), felt)
+    asked = dataclasses.replace(request, activations=())
+    return _scheme_for_curve(request.activations, asked, variance, felt, traced, shared)
+
+
+@cached_by_value  # The guess takes as long as a small solve.
+def _scheme_for_curve(
+    activations: Any,
+    request: Request,
+    variance: float | None,
+    eta: float | None,
+    traced: bool,
+    shared: bool,
+) -> Scheme:
+    request, factor = dataclasses.replace(request, activations=activations), 1.0
+    if request.chooses_order:
+        factor = amplification(activations[0], variance, request.shape[0], eta)
     least = request.first_scheme(variance, traced, factor)
     return request.shared_scheme(least, variance if shared and not traced else None)
 

@@ -4,14 +4,17 @@ The output times are padded to one of a few lengths, and the activations are swa
 An eager run goes in slices of about a second, between which it reports and hears Ctrl-C.
 """
 
-import functools
+import collections
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxscm._compiling import Jitted
 from jaxscm._inputs import is_top_level, is_traced
@@ -28,10 +31,12 @@ from jaxscm.solver.loop import Resumption, state_size
 from jaxscm.solver.options import Plan
 
 # Fewer numbers than this cost nothing to pad, and more than that cost too much.
-_FREE_NUMBERS, _MOST_PADDED_NUMBERS = 2**13, 2**22
+_FREE_NUMBERS, _MOST_PADDED_NUMBERS = 2**12, 2**22
 _SECONDS_PER_SLICE = 1.0
 _WORK_OF_FIRST_SLICE = 2**26
+_USES_WORTH_COMPILING = 40
 
+_uses = collections.Counter[int]()
 _PROGRAMS = {one_kernel: Jitted(integrate, one_kernel=one_kernel) for one_kernel in (False, True)}
 
 
@@ -55,37 +60,72 @@ def run(
 ) -> tuple[dict[str, Any], Errors]:
     """As `integrate`. `report` gets each α that an eager run has reached."""
     scenario, numbers = with_tables(scenario, scheme), start.Q.size + start.R.size
-    count, eager = len(alpha), is_top_level()
+    given, eager = alpha, is_top_level()
     if not is_traced(alpha):
         alpha = padded(np.asarray(alpha), numbers, _FREE_NUMBERS // numbers if eager else 1)
     problem = scenario, start, alpha, until
     if not eager:
         results, errors = _PROGRAMS[False](plan, scheme, *problem, valid)
-        return results | {name: results[name][:count] for name in OVER_TIME}, errors
+        cut = {name: results[name][: len(given)] for name in OVER_TIME}
+        return results | cut | {"alpha": jnp.asarray(given)}, errors
 
     # An eager call cannot be differentiated, whatever its adjoint.
     plan = replace(plan, adjoint=None, progress=False)
     program = _PROGRAMS[fits_one_kernel(plan, scheme, *problem)]
+
+    def advance(resumption: Resumption) -> Slice:
+        results, errors = program(plan, scheme, *problem, valid, resumption)
+        return Slice((results, errors), results.pop("paused"), results["status"])
+
+    def paused(found: Any) -> None:
+        report(float(found[0]["final"].alpha))
+
+    results, errors = in_slices(advance, paused, plan, scheme, scenario, start, len(alpha))
+    return results | _unpadded({name: results[name] for name in OVER_TIME}, given), errors
+
+
+class Slice(NamedTuple):
+    found: Any
+    paused: Array
+    status: Array
+
+
+def in_slices(
+    advance: Callable[[Resumption], Slice],
+    between: Callable[[Any], None],
+    plan: Plan,
+    scheme: Scheme,
+    scenario: Scenario,
+    start: State,
+    times: int,
+    batch: tuple[int, ...] = (),
+) -> Any:
+    """What `advance` finds once every run has ended. `between` gets it at each pause."""
     K, M = start.R.shape
-    work = scheme.sizes(scenario.student, scenario.teacher, K, M)[1] + 20 * numbers + 1000
-    taken, steps = 0, max(_WORK_OF_FIRST_SLICE // work, 2)
-    state = _zeros(state_size(len(alpha), numbers + K), dtype())
+    work = scheme.sizes(scenario.student, scenario.teacher, K, M)[1] + 20 * K * (K + M) + 1000
+    taken, steps = 0, max(_WORK_OF_FIRST_SLICE // (work * math.prod(batch)), 2)
+    state: Any = np.zeros((*batch, state_size(times, K * (K + M + 1))), dtype())
     while True:
         began, limit = time.perf_counter(), min(taken + steps, plan.max_steps)
-        results, errors = program(plan, scheme, *problem, valid, Resumption(taken, limit, state))
-        state, status = results.pop("paused"), np.asarray(results["status"])
-        if status != Status.MAX_STEPS or limit == plan.max_steps:
-            break
-        report(float(results["final"].alpha))
+        found, state, status = advance(Resumption(taken, limit, state))
+        if limit == plan.max_steps or Status.MAX_STEPS not in np.asarray(status):
+            return found
+        between(found)
         if taken:  # The first slice may have waited for the compiler.
             steps = int(steps * min(_SECONDS_PER_SLICE / (time.perf_counter() - began), 4)) + 1
         taken = limit
-    # Cut by NumPy, since JAX would compile a program for each length.
-    cut = {name: np.asarray(results[name])[:count] for name in OVER_TIME}
-    device = results["status"].sharding if results["status"].committed else None
-    return results | jax.device_put(cut, device), errors
 
 
-@functools.lru_cache(maxsize=4)
-def _zeros(size: int, kind: np.dtype) -> np.ndarray:
-    return np.zeros(size, kind)
+def _unpadded(over_time: dict[str, Array], alpha: Any) -> dict[str, Array]:
+    """JAX is the quicker to cut, but compiles for each length. That pays once a length recurs."""
+    _uses[len(alpha)] += 1
+    if _uses[len(alpha)] > _USES_WORTH_COMPILING:
+        return _cut(over_time, alpha)
+    cut = {name: np.asarray(x)[: len(alpha)] for name, x in over_time.items()}
+    device = over_time["Q"].sharding if over_time["Q"].committed else None
+    return jax.device_put(cut | {"alpha": alpha}, device)
+
+
+@jax.jit
+def _cut(over_time: dict[str, Array], alpha: Any) -> dict[str, Array]:
+    return {name: x[: len(alpha)] for name, x in over_time.items()} | {"alpha": alpha}

@@ -6,7 +6,7 @@ from typing import Any
 import diffrax
 import jax
 
-from jaxscm._inputs import all_of, as_array, as_flag, concrete, is_top_level
+from jaxscm._inputs import all_of, as_flag, concrete, is_top_level
 from jaxscm._modules import assemble
 from jaxscm._waiting import waiting
 from jaxscm.averages import accuracy
@@ -81,8 +81,10 @@ def solve(
     valid = check_problem(scenario, start)
     request = as_request(scenario, start, order, method, resolution, not scenario.small_eta)
     alpha, times_valid = as_times(alpha, start)
-    with jax.ensure_compile_time_eval():
-        last = alpha[-1] if callable(scenario.eta) else None
+    last = None
+    if callable(scenario.eta):
+        with jax.ensure_compile_time_eval():
+            last = alpha[-1]
     until, until_valid = as_error_level("until", until)
     valid = all_of(valid, times_valid, until_valid, check_schedule(scenario, start.alpha, last))
     throw = as_flag("throw", throw)
@@ -125,8 +127,8 @@ def solve(
         (results, errors), used = refine(attempt, request, first)
         shown.done, shown.note = 1, ""
     settings = plan.settings(request, used)
-    given = {"scenario": scenario, "start": start, "alpha": as_array("alpha", alpha, 1)}
-    curve = assemble(Curve, **results, **given, until=until, settings=settings)
+    given = {"scenario": scenario, "start": start, "until": until}
+    curve = assemble(Curve, **results, **given, settings=settings)
     warn_of_lost_seed(scenario, start, curve.final)
     if watch:
         watch.attach(curve.status, errors, used)

@@ -52,14 +52,14 @@ class Chunk(NamedTuple):
     lost_seed: str | None
 
 
-def solve_chunk(task: Task, is_wanted: Callable[[], bool] = lambda: True) -> Chunk:
-    """Each point is solved as finely as it alone needs."""
+def solve_chunk(task: Task, check_wanted: Callable[[], None] = lambda: None) -> Chunk:
+    """Each point is solved as finely as it alone needs. `check_wanted` raises to end the work."""
     count = sum(len(problems.places) for _, problems in task.parts)
     variables = blank(task.layout, count, Status.BAD_INPUT)
     lost_seeds: list[str | None] = []
 
     def attempt(scheme: Scheme, waiting: list[Row]) -> Iterator[tuple[Row, Request, Errors]]:
-        for rows, batch, solved in _batches(task, scheme, waiting, device, is_wanted):
+        for rows, batch, solved in _batches(task, scheme, waiting, device, check_wanted):
             places = [task.parts[part][1].places[n] for part, n in rows]
             for name, values in solved.variables.items():
                 # Output times are padded for the program, and narrow networks for the Dataset.
@@ -80,7 +80,7 @@ def solve_chunk(task: Task, is_wanted: Callable[[], bool] = lambda: True) -> Chu
 
 
 def _batches(
-    task: Task, scheme: Scheme, waiting: list[Row], device: Any, is_wanted: Callable[[], bool]
+    task: Task, scheme: Scheme, waiting: list[Row], device: Any, check_wanted: Callable[[], None]
 ) -> Iterator[tuple[list[Row], Batch, Solved]]:
     shared = task.shared
     for rows in _sharing_a_program(task, scheme, waiting):
@@ -90,10 +90,13 @@ def _batches(
         kernel, room = Kernel(task.outputs, task.in_turn, fits and task.in_turn), recipe.room
         if not task.in_turn and scheme != recipe.first:
             room = max(room // 8, 1)  # Few points need a second try, and each takes more memory.
-        while rows and is_wanted():
+        while rows:
+            check_wanted()
             batch = _stacked(task, scheme, rows[:room])
             try:
-                solved = solve_batch(kernel, recipe.plan, scheme, shared, batch, room, device)
+                solved = solve_batch(
+                    kernel, recipe.plan, scheme, shared, batch, room, device, check_wanted
+                )
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error) or room == 1:
                     raise

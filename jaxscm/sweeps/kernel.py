@@ -4,6 +4,7 @@ A CPU core solves them one after another, so each takes only its own steps. A GP
 at once under `vmap`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxscm._background import wait_for
 from jaxscm._compiling import Jitted
 from jaxscm._modules import assemble
 from jaxscm._types import Scalar
@@ -22,10 +24,14 @@ from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.validation import check_schedule
 from jaxscm.solver.curve import Curve
+from jaxscm.solver.driver import Slice, in_slices
 from jaxscm.solver.integration import integrate
+from jaxscm.solver.loop import Resumption
 from jaxscm.solver.options import Plan
 from jaxscm.sweeps.columns import take
 from jaxscm.sweeps.outputs import Outputs, slope_name
+
+_FEW_POINTS = 8
 
 
 class Shared(NamedTuple):
@@ -40,6 +46,7 @@ class Solved(NamedTuple):
     variables: dict[str, Any]
     final: State
     errors: Errors
+    paused: Array | None
 
 
 class Kernel(NamedTuple):
@@ -49,7 +56,13 @@ class Kernel(NamedTuple):
 
 
 def _solve_point(
-    kernel: Kernel, plan: Plan, scheme: Scheme, shared: Shared, scenario: Scenario, start: State
+    kernel: Kernel,
+    plan: Plan,
+    scheme: Scheme,
+    shared: Shared,
+    scenario: Scenario,
+    start: State,
+    resumption: Resumption | None,
 ) -> Solved:
     alpha, until, target = shared
     valid = check_schedule(scenario, start.alpha, alpha[-1])
@@ -57,7 +70,8 @@ def _solve_point(
     def solve(numbers: dict[str, Array]) -> tuple[dict[str, Array], Solved]:
         problem = with_numbers(scenario, start, numbers)
         undecided = None if valid is True else valid
-        results, errors = integrate(plan, scheme, *problem, alpha, until, undecided)
+        results, errors = integrate(plan, scheme, *problem, alpha, until, undecided, resumption)
+        paused = results.pop("paused", None)
         curve = assemble(Curve, **results, alpha=alpha, until=until)
         last = curve.eps_g[-1]
         if until is not None:
@@ -66,7 +80,7 @@ def _solve_point(
             )
         variables = kernel.outputs.measure(curve, last, target)
         smooth = {name: variables[name] for name in kernel.outputs.with_slopes}
-        return smooth, Solved(variables, curve.final, errors)
+        return smooth, Solved(variables, curve.final, errors, paused)
 
     if not (numbers := kernel.outputs.numbers(scenario, start)):
         return solve({})[1]
@@ -79,31 +93,61 @@ def _solve_point(
 
 
 def _solve_batch(
-    kernel: Kernel, plan: Plan, scheme: Scheme, shared: Shared, batch: Any, count: Int[Array, ""]
+    kernel: Kernel,
+    plan: Plan,
+    scheme: Scheme,
+    shared: Shared,
+    batch: Any,
+    count: Int[Array, ""],
+    resumption: Resumption | None = None,
 ) -> Solved:
-    def one(problem: tuple[Scenario, State]) -> Solved:
-        return _solve_point(kernel, plan, scheme, shared, *problem)
+    def one(row: tuple[Scenario, State, Any]) -> Solved:
+        scenario, start, state = row
+        own = resumption and resumption._replace(state=state)
+        return _solve_point(kernel, plan, scheme, shared, scenario, start, own)
 
+    rows = *batch, resumption and resumption.state
     if not kernel.in_turn:
-        return jax.vmap(one)(batch)
+        return jax.vmap(one)(rows)
     solve = jax.jit(one)
 
-    def skip(problem: Any) -> Solved:
-        return jax.tree.map(jnp.zeros_like, solve.eval_shape(problem))
+    def skip(row: Any) -> Solved:
+        return jax.tree.map(jnp.zeros_like, solve.eval_shape(row))
 
     # Unlike a loop up to `count`, a scan lets JAX drop diffrax's unused callbacks.
     wanted = jnp.arange(len(batch[1].Q)) < count
-    return jax.lax.map(lambda row: jax.lax.cond(row[0], solve, skip, row[1]), (wanted, batch))
+    return jax.lax.map(lambda row: jax.lax.cond(row[0], solve, skip, row[1]), (wanted, rows))
 
 
 _PROGRAMS = {fused: Jitted(_solve_batch, static=1, one_kernel=fused) for fused in (False, True)}
 
 
 def solve_batch(
-    kernel: Kernel, plan: Plan, scheme: Scheme, shared: Shared, batch: Any, room: int, device: Any
+    kernel: Kernel,
+    plan: Plan,
+    scheme: Scheme,
+    shared: Shared,
+    batch: Any,
+    room: int,
+    device: Any,
+    check_wanted: Callable[[], None],
 ) -> Solved:
     """The program has `room` for so many points, so it serves a batch of any smaller size."""
     count = len(batch[1].Q)
     filled = take(batch, np.minimum(np.arange(room), count - 1))
     arguments = jax.device_put((plan, scheme, shared, filled, np.int32(count)), device)
-    return take(jax.device_get(_PROGRAMS[kernel.one_kernel](kernel, *arguments)), slice(count))
+
+    def advance(resumption: Resumption | None = None) -> Slice:
+        solved = _PROGRAMS[kernel.one_kernel](
+            kernel, *arguments, jax.device_put(resumption, device)
+        )
+        wait_for(solved.variables["status"])
+        return Slice(solved._replace(paused=None), solved.paused, solved.variables["status"])
+
+    # A core takes so few points only if each is costly. A pause would lose the slopes.
+    if kernel.in_turn and room <= _FEW_POINTS and not kernel.outputs.wrt:
+        problem: Any = plan, scheme, *take(batch, 0), len(shared.alpha)
+        solved = in_slices(advance, lambda _: check_wanted(), *problem, batch=(room,))
+    else:
+        solved = advance().found
+    return take(jax.device_get(solved), slice(count))

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError
 from typing import Any
 
 import jax
@@ -46,12 +47,16 @@ class Workers:
 
 
 def _in_threads(tasks: Iterable[tuple[int, Task]]) -> Iterator[tuple[int, Chunk]]:
-    """After Ctrl-C, each thread ends with the batch that it is solving."""
+    """After Ctrl-C, each thread ends at its next pause."""
     lanes, device, ended = local_capacity().lanes, default_device(), threading.Event()
+
+    def check_wanted() -> None:
+        if ended.is_set():
+            raise CancelledError
 
     def solve(task: Task) -> Chunk:
         with jax.default_device(device):
-            return solve_chunk(task, lambda: not ended.is_set())
+            return solve_chunk(task, check_wanted)
 
     try:
         yield from _as_finished(
