@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jaxscm import _fusion
+from jaxscm import _fusion, _traces
 from jaxscm._background import first_finished, in_background
 from jaxscm._batching import default_device, in_one_kernel
 from jaxscm._inputs import is_top_level
@@ -30,12 +30,17 @@ def when_compiled(program: Future[Any]) -> Any:
 
 
 class Jitted:
-    """The first `static` arguments are static. For `one_kernel`, see `_fusion.py`."""
+    """The first `static` arguments are static. See also `_fusion.py` and `_traces.py`."""
 
     def __init__(
-        self, function: Callable[..., Any], static: int = 0, one_kernel: bool = False
+        self,
+        function: Callable[..., Any],
+        static: int = 0,
+        one_kernel: bool = False,
+        keeps_trace: bool = False,
     ) -> None:
-        self._function, self._static, self._one_kernel = function, static, one_kernel
+        self._function, self._static = function, static
+        self._one_kernel, self._keeps_trace = one_kernel, keeps_trace
         self._nested = jax.jit(function, static_argnums=range(static))
 
     def __call__(self, *arguments: Any) -> Any:
@@ -57,8 +62,13 @@ class Jitted:
                 return self._function(*static, *structure.unflatten(leaves))
 
         flat.__name__ = self._function.__name__
+        program = jax.jit(flat)
         with _no_garbage_collection():
-            return jax.jit(flat).lower(*leaves)
+            if self._keeps_trace:
+                kinds = repr([*map(_kind, leaves)])
+                signature = flat.__name__, self._one_kernel, static, structure, kinds
+                program = _traces.kept(program, leaves, signature)
+            return program.lower(*leaves)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxscm import _traces
+
 
 def enable_disk_cache(folder: str | os.PathLike[str] | None = None) -> Path:
     """Keep compiled programs on disk, so that a restarted notebook need not compile them again.
@@ -34,6 +36,7 @@ def enable_disk_cache(folder: str | os.PathLike[str] | None = None) -> Path:
     jax.config.update("jax_compilation_cache_dir", str(path))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     compilation_cache.reset_cache()  # JAX looks for its folder only once.
+    _traces.folder = path
     return path
 
 

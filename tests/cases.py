@@ -63,4 +63,4 @@ def every_compilation():
 
 def compilations():
     """How many solvers this process has compiled."""
-    return sum(name in ("jit(integrate)", "jit(_solve_batch)") for name in every_compilation())
+    return sum(name.endswith(("integrate)", "_solve_batch)")) for name in every_compilation())

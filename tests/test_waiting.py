@@ -6,6 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
+import diffrax
 import jax
 import numpy as np
 import optax
@@ -13,7 +14,7 @@ import pytest
 from cases import ALPHA, START, compilations, every_compilation, scenario
 
 import jaxscm as scm
-from jaxscm import _compiling, _waiting
+from jaxscm import _compiling, _traces, _waiting
 from jaxscm.solver import driver
 
 ERF = scenario("erf")
@@ -174,26 +175,44 @@ def test_ctrl_c_ends_a_run_that_would_take_days(call, tmp_path):
 
 CACHED = """
 import sys, jax, jaxscm as scm
+from jaxscm.solver import driver
 assert jax.config.jax_compilation_cache_dir is None
-hits = []
+hits, traced = [], []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+integrate = driver.integrate
+driver.integrate = lambda *arguments: traced.append(True) or integrate(*arguments)
 scm.enable_disk_cache(sys.argv[1])
-problem = scm.Scenario("linear", "linear", [[1]]), scm.State([[0.1]], [[0]])
+eta = float(sys.argv[2])
+problem = scm.Scenario("linear", "linear", [[1]], eta), scm.State([[0.1]], [[0]])
 curve = scm.solve(*problem, [9], until=0.1)
-print(any(hits), curve.final.alpha)
+print(any(hits), any(traced), curve.final.alpha)
 """
 
 
 @pytest.mark.slow
 def test_the_disk_cache_serves_a_new_process_and_replaces_a_cut_entry(tmp_path):
-    first = python(CACHED, tmp_path)
-    for entry in tmp_path.glob("*-cache"):
+    first = python(CACHED, tmp_path, 1)
+    for entry in tmp_path.glob("*-*"):
         entry.write_bytes(entry.read_bytes()[:-100])
-    runs = first, python(CACHED, tmp_path), python(CACHED, tmp_path)
+    runs = first, python(CACHED, tmp_path, 1), python(CACHED, tmp_path, 0.5)
     assert [run.stderr for run in runs] == [""] * 3
-    hits, times = zip(*(run.stdout.split() for run in runs), strict=True)
-    assert hits == ("False", "False", "True")
-    np.testing.assert_allclose(np.array(times, float), np.log(5.5), rtol=1e-8)
+    hits, traced, times = zip(*(run.stdout.split() for run in runs), strict=True)
+    assert (hits, traced) == (("False", "False", "True"), ("True", "True", "False"))
+    np.testing.assert_allclose(np.array(times, float), np.log(5.5) / [1, 1, 0.75], rtol=1e-8)
+
+
+def test_no_trace_is_kept_of_a_users_code():
+    class linear(scm.activations.linear):
+        pass
+
+    def is_kept(tree):
+        return _traces._is_ours(jax.tree.structure(tree))
+
+    assert is_kept((ERF, START, ERF.replace(student="linear")))
+    assert not is_kept(ERF.replace(student=linear()))
+    assert not is_kept(ERF.replace(student=lambda x: x))
+    assert not is_kept(ERF.replace(eta=lambda alpha: 1 / (1 + alpha)))
+    assert not _traces._is_ours(diffrax.Tsit5())
 
 
 def test_a_cache_that_cannot_be_made_is_an_error(tmp_path):

@@ -24,7 +24,7 @@ from jaxscm._types import Scalar
 from jaxscm.averages.errors import Errors
 from jaxscm.averages.methods import Scheme
 from jaxscm.dynamics.scenario import Scenario
-from jaxscm.dynamics.state import State
+from jaxscm.dynamics.state import State, unchecked_state
 from jaxscm.dynamics.validation import with_tables
 from jaxscm.solver.integration import OVER_TIME, fits_one_kernel, integrate
 from jaxscm.solver.loop import Resumption, state_size
@@ -37,7 +37,15 @@ _WORK_OF_FIRST_SLICE = 2**26
 _USES_WORTH_COMPILING = 40
 
 _uses = collections.Counter[int]()
-_PROGRAMS = {one_kernel: Jitted(integrate, one_kernel=one_kernel) for one_kernel in (False, True)}
+_nested = jax.jit(integrate)
+
+
+def _integrate(*arguments: Any) -> tuple[dict[str, Any], list[Array], list[Array]]:
+    results, errors = integrate(*arguments)
+    return results, jax.tree.leaves(results.pop("final")), list(errors)
+
+
+_PROGRAMS = {x: Jitted(_integrate, one_kernel=x, keeps_trace=True) for x in (False, True)}
 
 
 def padded(alpha: np.ndarray, numbers: int, least: int = 1) -> np.ndarray:
@@ -65,7 +73,7 @@ def run(
         alpha = padded(np.asarray(alpha), numbers, _FREE_NUMBERS // numbers if eager else 1)
     problem = scenario, start, alpha, until
     if not eager:
-        results, errors = _PROGRAMS[False](plan, scheme, *problem, valid)
+        results, errors = _nested(plan, scheme, *problem, valid)
         cut = {name: results[name][: len(given)] for name in OVER_TIME}
         return results | cut | {"alpha": jnp.asarray(given)}, errors
 
@@ -74,8 +82,9 @@ def run(
     program = _PROGRAMS[fits_one_kernel(plan, scheme, *problem)]
 
     def advance(resumption: Resumption) -> Slice:
-        results, errors = program(plan, scheme, *problem, valid, resumption)
-        return Slice((results, errors), results.pop("paused"), results["status"])
+        results, final, errors = program(plan, scheme, *problem, valid, resumption)
+        results["final"] = unchecked_state(*final)
+        return Slice((results, Errors(*errors)), results.pop("paused"), results["status"])
 
     def paused(found: Any) -> None:
         report(float(found[0]["final"].alpha))
