@@ -49,6 +49,14 @@ def test_steps_that_diverge_or_turn_a_rate_negative_are_taken_back(optimizer):
 
 
 @pytest.mark.slow
+def test_failures_are_heard_through_a_cond_under_vmap():
+    one = jax.jit(lambda eta: jax.lax.cond(eta > 0, log_error, jnp.sin, eta))
+    best = scm.optimize(lambda eta: jax.vmap(one)(eta[None]).sum(), 0.2, optax.sgd(1.0), steps=12)
+    assert best.rejected["the dynamics diverge"] > 0
+    assert best.loss < best.losses[0] - 4
+
+
+@pytest.mark.slow
 def test_failures_are_heard_through_jit_and_vmap_and_raise_again_afterwards():
     worst = jax.jit(lambda eta: jax.vmap(log_error)(eta * jnp.array([1, 2])).max())
     with pytest.raises(scm.SolveError, match=r"cannot start.*dynamics diverge"):

@@ -1,5 +1,6 @@
 """A user's loss as a compiled function, which reports a failed solve where it would raise."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -88,11 +89,10 @@ class Landscape:
         while True:
             loss, gradient, worst = self._run(params)
             finite = all(np.isfinite(x).all() for x in jax.tree.leaves((loss, gradient)))
-            code, *causes = np.asarray(worst).tolist()
-            if code == Status.SUCCESS:
+            status, errors = self._watch.outcome(worst)
+            if status == Status.SUCCESS:
                 return Point(params, float(loss), gradient, None if finite else NOT_FINITE)
             promising = finite and loss < self.best.loss
-            status, errors = Status(int(code)), Errors(*causes)
             if not (status == Status.INACCURATE and promising and self._refine(errors)):
                 return Point(params, float(loss), gradient, _FAULTS[status])
 
@@ -114,11 +114,19 @@ class Landscape:
                 raise ValueError(f"The loss must return one number, as eps_g[-1] is; got {what}.")
             return jnp.asarray(loss, dtype())
 
-        def watched(params: Any) -> Any:
-            with watching(watch.begun()):
-                return *jax.value_and_grad(scalar)(params), watch.worst[...]
+        def trace(by_callback: bool) -> Any:
+            def watched(params: Any) -> Any:
+                with watching(watch.begun(by_callback)):
+                    return *jax.value_and_grad(scalar)(params), watch.ended()
 
-        return jax.jit(watched).trace(self.first)
+            return jax.jit(watched).trace(self.first)
+
+        # A callback needs a CPU device, but JAX refuses a mutable array in places, such as a
+        # `cond` under `vmap`. An error of the loss's own is raised by the second try.
+        with contextlib.suppress(Exception):
+            return trace(by_callback=False)
+        watch.schemes.clear()
+        return trace(by_callback=True)
 
 
 def _compiled(traced: Any) -> Any:

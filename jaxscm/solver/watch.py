@@ -1,10 +1,12 @@
 """Letting an optimiser learn of a failed solve inside a compiled loss, in place of an error."""
 
+import copy
 import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._status import Status
@@ -13,6 +15,7 @@ from jaxscm.averages.methods import Scheme
 
 # Part of jit's cache key, so a watched program is never reused outside its watch.
 watching = jax.make_user_context(None)
+_NUMBERS = 1 + len(Errors._fields)
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,17 +25,31 @@ class Watch:
     earlier: tuple[Errors, ...] = ()  # Of earlier programs. Each solve refines to remove them.
     schemes: list[Scheme] = dataclasses.field(default_factory=list)
     worst: Any = None  # A mutable array: the largest status and errors of any solve that failed.
+    heard: list[np.ndarray] = dataclasses.field(default_factory=list)  # Or those, by callback.
 
-    def begun(self) -> "Watch":
-        """To be called inside the program, which then returns `worst`. No callback is needed."""
-        self.worst = jax.new_ref(jnp.zeros(1 + len(Errors._fields)))
-        return self
+    def begun(self, by_callback: bool) -> "Watch":
+        """To be called inside the program, which then returns `ended()`."""
+        self.worst = None if by_callback else jax.new_ref(jnp.zeros(_NUMBERS))
+        return copy.copy(self)  # A new key for jit's cache. The lists are shared.
+
+    def ended(self) -> Float[Array, " n"]:
+        return jnp.zeros(_NUMBERS) if self.worst is None else self.worst[...]
 
     def attach(self, status: Array, errors: Errors, scheme: Scheme) -> None:
         self.schemes.append(scheme)
         numbers = jax.lax.stop_gradient(jnp.array([status, *errors]))
         failure = _worst(jnp.where(status == Status.SUCCESS, 0, numbers))
-        self.worst[...] = jnp.maximum(self.worst[...], failure)
+        if self.worst is None:
+            jax.debug.callback(self.heard.append, failure)
+        else:
+            self.worst[...] = jnp.maximum(self.worst[...], failure)
+
+    def outcome(self, ended: Float[Array, " n"]) -> tuple[Status, Errors]:
+        """Of the run that returned `ended`."""
+        jax.effects_barrier()
+        code, *causes = np.max([ended, *self.heard], axis=0).tolist()
+        self.heard.clear()
+        return Status(int(code)), Errors(*causes)
 
 
 @jax.custom_batching.custom_vmap
