@@ -240,7 +240,7 @@ def test_no_program_calls_the_host_unless_it_fails(monkeypatch):
     def loss(eta):
         return scm.solve(problem.replace(eta=eta), start, [1]).eps_g[-1]
 
-    scm.optimize(loss, 0.5, optax.sgd(0.1), 1)
+    scm.optimize(lambda etas: jax.vmap(loss)(etas).sum(), np.ones(2), optax.sgd(0.1), 1)
     assert len(texts) == 2
     assert not any("callback" in text for text in texts)
 

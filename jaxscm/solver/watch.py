@@ -38,26 +38,30 @@ class Watch:
     def attach(self, status: Array, errors: Errors, scheme: Scheme) -> None:
         self.schemes.append(scheme)
         numbers = jax.lax.stop_gradient(jnp.array([status, *errors]))
-        failure = _worst(jnp.where(status == Status.SUCCESS, 0, numbers))
+        failure = jnp.where(status == Status.SUCCESS, 0, numbers)
         if self.worst is None:
             jax.debug.callback(self.heard.append, failure)
         else:
+            self._record(failure)
+
+    def _record(self, failure: Float[Array, " n"]) -> None:
+        """JAX refuses to write under `vmap`, but a batching rule runs outside of it."""
+        probe, is_batched = jax.custom_batching.custom_vmap(lambda x: x), False
+
+        @probe.def_vmap
+        def record_worst(size: int, batched: Any, batch: Array) -> tuple[Array, bool]:
+            nonlocal is_batched
+            is_batched = True
+            self._record(jnp.nanmax(batch, axis=0))
+            return batch, True
+
+        probe(failure)
+        if not is_batched:
             self.worst[...] = jnp.maximum(self.worst[...], failure)
 
     def outcome(self, ended: Float[Array, " n"]) -> tuple[Status, Errors]:
         """Of the run that returned `ended`."""
         jax.effects_barrier()
-        code, *causes = np.max([ended, *self.heard], axis=0).tolist()
+        code, *causes = np.nanmax([ended, *self.heard], axis=0).tolist()
         self.heard.clear()
         return Status(int(code)), Errors(*causes)
-
-
-@jax.custom_batching.custom_vmap
-def _worst(numbers: Float[Array, " n"]) -> Float[Array, " n"]:
-    """The largest over any `vmap`."""
-    return numbers
-
-
-@_worst.def_vmap
-def _worst_of_batch(size: int, batched: Any, numbers: Array) -> tuple[Array, bool]:
-    return _worst(jnp.nanmax(numbers, axis=0)), False
