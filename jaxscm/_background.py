@@ -9,8 +9,6 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import jax
-
 Result = TypeVar("Result")
 
 _NAME = "jaxscm worker"
@@ -37,7 +35,7 @@ def first_finished(futures: Collection[Future[Result]]) -> set[Future[Result]]:
     return done
 
 
-def wait_for(array: jax.Array) -> None:
+def wait_for(array: Any) -> None:
     """Python may exit while a thread waits here. In JAX's own wait, that aborts the process."""
     began = time.perf_counter()
     while not array.is_ready():

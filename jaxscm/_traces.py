@@ -27,10 +27,11 @@ folder: Path | None = None
 
 def kept(function: Any, leaves: list[Any], signature: tuple[Any, ...]) -> Any:
     """The jitted `function`, or its equal from disk. It must return built-in containers."""
+    settings = jax.config.values
     on_cpu = jax.default_backend() == "cpu"  # Elsewhere, a trace would also depend on the device.
-    if not (folder and jax.config.jax_enable_compilation_cache and on_cpu and _is_ours(signature)):
+    if not (folder and settings["jax_enable_compilation_cache"] and on_cpu and _is_ours(signature)):
         return function
-    context = sorted(jax.config.values.items()), [*map(version, _LIBRARIES)], _SOURCES
+    context = sorted(settings.items()), [*map(version, _LIBRARIES)], _SOURCES
     path = folder / f"{hashlib.sha256(repr((signature, context)).encode()).hexdigest()}-trace"
     try:
         trace = gzip.decompress(path.read_bytes())

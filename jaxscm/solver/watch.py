@@ -62,6 +62,6 @@ class Watch:
     def outcome(self, ended: Float[Array, " n"]) -> tuple[Status, Errors]:
         """Of the run that returned `ended`."""
         jax.effects_barrier()
-        code, *causes = np.nanmax([ended, *self.heard], axis=0).tolist()
+        code, *causes = np.nanmax([np.asarray(ended), *self.heard], axis=0).tolist()
         self.heard.clear()
         return Status(int(code)), Errors(*causes)

@@ -106,7 +106,7 @@ def _solve_batch(
         own = resumption and resumption._replace(state=state)
         return _solve_point(kernel, plan, scheme, shared, scenario, start, own)
 
-    rows = *batch, resumption and resumption.state
+    rows: Any = *batch, resumption and resumption.state
     if not kernel.in_turn:
         return jax.vmap(one)(rows)
     solve = jax.jit(one)
@@ -146,8 +146,8 @@ def solve_batch(
 
     # A core takes so few points only if each is costly. A pause would lose the slopes.
     if kernel.in_turn and room <= _FEW_POINTS and not kernel.outputs.wrt:
-        problem: Any = plan, scheme, *take(batch, 0), len(shared.alpha)
-        solved = in_slices(advance, lambda _: check_wanted(), *problem, batch=(room,))
+        problem: Any = plan, scheme, *take(batch, 0), len(shared.alpha), (room,)
+        solved = in_slices(advance, lambda _: check_wanted(), *problem)
     else:
         solved = advance().found
     return take(jax.device_get(solved), slice(count))
