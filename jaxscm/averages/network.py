@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxscm._batching import bounded_vmap, in_one_kernel
+from jaxscm._batching import bounded_vmap, in_one_kernel, on_cpu
 from jaxscm._elementary import diagonal
 from jaxscm._modules import assemble
 from jaxscm._precision import FULL, epsilon
@@ -85,7 +85,8 @@ class NetworkAverages(eqx.Module):
         self, pairs: Moments, C: Float[Array, "L L"], weights: Float[Array, " L"]
     ) -> Float[Array, "K L"]:
         """Σ_a weights_a I3[i, b, a]."""
-        if len(C) <= _NARROW:
+        # Among separate kernels, a CPU would compute the pairs anew for each b.
+        if len(C) <= _NARROW and (in_one_kernel.value or not on_cpu()):
             return jnp.sum(self.i3(pairs, C) * weights, axis=-1)
         # I3 is linear in C, so the sum is a matrix product and needs no K × L × L array.
         curvature = jnp.sum(pairs.curvature * weights, axis=-1, keepdims=True)

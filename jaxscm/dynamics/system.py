@@ -32,6 +32,8 @@ Slow = Float[Array, "K K"]
 
 # An error of this many times ε_g counts as much as an absolute error of 1: for values, for slopes.
 _TAIL = 500, 50
+# The same for a difference. It grows along a logistic curve, which a part δ of it shifts by δ/4.
+_DIFFERENCE = 4
 _MOST_PILED_UP = 100  # The error of a curve over that of its rates.
 
 
@@ -119,7 +121,7 @@ class System(NamedTuple):
         tail = _TAIL[self.differentiated] * self.eps_g(t, y)
         parts = [jnp.abs(error).max() / (tail + floor)]
         for change, size in zip(differences(error), differences(y), strict=True):
-            parts.append(jnp.max(change / (size + floor)))
+            parts.append(jnp.max(change / (_DIFFERENCE * size + floor)))
         return jnp.max(jnp.array(parts))
 
     def is_unreal(self, y: Rows) -> Bool[Array, ""]:

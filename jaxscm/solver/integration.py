@@ -38,7 +38,7 @@ _LEAST_STEPS = 100
 # Reverse mode keeps this many steps, if they fit in so many numbers, and recomputes the others.
 _CHECKPOINTS, _CHECKPOINT_NUMBERS = 400, 2**25
 # A slow term's error per interval over rtol, or over the rtol that suits the promise if less.
-_SLOW_TOLERANCE = 30
+_SLOW_TOLERANCE = 80
 # On an error that has been propagated. The guess at a series' remainder is seldom too low by more.
 _SAFETY = 2.5
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxscm._inputs import as_array, as_count, concrete, spelling, unknown
+from jaxscm._inputs import as_count, as_floats, concrete, spelling, unknown
 from jaxscm._precision import by_precision
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import may_have_corner
@@ -77,7 +77,7 @@ BY_NAME: dict[str, type[Method]] = {
 
 def _convert_tolerance(method: PairSeries | Sobol) -> None:
     if method.tolerance is not None:
-        value = concrete(as_array("tolerance", method.tolerance, 0))
+        value = concrete(as_floats("tolerance", method.tolerance, 0))
         if value is None or not value >= 1e-8:
             raise ValueError(f"tolerance must be a plain number, 1e-8 or more, got {value}.")
         plain = method.tolerance if type(method.tolerance) is float else float(value)
