@@ -17,7 +17,7 @@ from measure import machine, print_table, process, release
 # How many warm calls each side gets.
 ROUNDS = {
     "tanh-eta": 15,
-    "wide-tanh-four": 6,
+    "wide-tanh-four": 15,
     "spline-gradient": 2,
     "erf-sweep": 5,
     "relu-eta": 30,

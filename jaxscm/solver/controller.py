@@ -123,8 +123,10 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     ) -> tuple[Any, Any, Any, Any, Any, diffrax.RESULTS]:
         control, stiffness, chatter, waypoints, drift = controller_state
         report, error = (None, y_error) if drift is None else (y_error, y_error.error)
+        # An entry that has decayed carries the slow term's error from when it was large.
+        size = drift.peak if drift is not None and self.controls_tail else y0
         proposal: Any = self._error_control(chatter.slack).adapt_step_size(
-            t0, t1, y0, y1_candidate, args, error, error_order, control
+            t0, t1, size, y1_candidate, args, error, error_order, control
         )
         keep, start, end, jumped, control, _ = proposal
         t0, t1, y0, y, step, field = jax.lax.stop_gradient(

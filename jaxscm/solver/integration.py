@@ -140,7 +140,7 @@ def _errors(system: System, control: ControllerState, t: Scalar, y: Rows) -> Err
     path = (t[None], y[None]) if control.waypoints is None else control.waypoints.ending(t, y)
     errors = system.errors(*path, control.chatter.slack)
     if control.drift is not None:
-        _, largest, tail = control.drift
+        largest, tail = control.drift.largest, control.drift.tail
         own = largest[1:].max(initial=0)
         shown = largest.max() if len(largest) > 1 else 0  # A closed form truncates nothing.
         errors = errors._replace(

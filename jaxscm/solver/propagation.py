@@ -26,10 +26,11 @@ class Drift(NamedTuple):
     now: Float[Array, "causes K columns"]
     largest: Float[Array, " causes"]
     tail: Float[Array, " causes"]
+    peak: Rows  # The largest |y| so far.
 
     @classmethod
     def none(cls, causes: int, y: Rows) -> "Drift":
-        return cls(jnp.zeros((causes, *y.shape)), jnp.zeros(causes), jnp.zeros(causes))
+        return cls(jnp.zeros((causes, *y.shape)), jnp.zeros(causes), jnp.zeros(causes), 0 * y)
 
     @jax.jit  # diffrax traces its loop several times; jit makes all but the first a cache hit.
     def after(
@@ -65,4 +66,4 @@ class Drift(NamedTuple):
         _, end, stiffness, tail = jax.lax.fori_loop(1, s.astype(int) + 1, stage, first)
         now = self.now + (s * s + s - 2) / (2 * s * (s + 1)) * (end - self.now)
         largest = jnp.maximum(self.largest, jnp.abs(now).max(axis=(1, 2)))
-        return Drift(now, largest, tail), stiffness
+        return Drift(now, largest, tail, jnp.maximum(self.peak, jnp.abs(y))), stiffness
