@@ -301,9 +301,9 @@ def test_awkward_states(g, state):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("state", WEIGHTS)
+@pytest.mark.parametrize("state", [*WEIGHTS, "a norm of one rounding error"])
 def test_the_series_for_the_eta_squared_term_has_the_gradient_of_the_closed_form(state):
-    C = gram(WEIGHTS[state])
+    C = gram(WEIGHTS.get(state, _W * [[2e-8], [1]]))
     series, exact = (from_overlaps(C, 0.5, "erf", m)[1] for m in ("pair-series:32", None))
     np.testing.assert_allclose(series, exact, atol=1e-4)
 

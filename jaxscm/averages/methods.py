@@ -12,6 +12,9 @@ from jaxscm.averages.quadrature import SplitQuadrature
 from jaxscm.averages.quartic.choice import AnyTerm, finer
 from jaxscm.averages.series import Series
 
+# For a run that has no second try, and for slopes, whose errors no estimate sees.
+BLIND_CAUTION = 5.0
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import undeclared_kink
 from jaxscm.averages import accuracy
 from jaxscm.averages.errors import Errors
-from jaxscm.averages.methods import Scheme
+from jaxscm.averages.methods import BLIND_CAUTION, Scheme
 from jaxscm.averages.quartic import orders
 from jaxscm.averages.quartic.by_planes import SeriesTerm
 from jaxscm.averages.quartic.choice import AnyTerm, ClosedForm, Method, PairSeries, term_for
@@ -92,7 +92,8 @@ class Request:
             variance *= 2  # There is no second try, and a student may outgrow its teacher.
         term = None if method is None else term_for(method, self.activations, grid)
         resolution = self.resolution or self._resolution_for(variance)
-        return Scheme.of(resolution, self.order, term, self.promise)
+        scheme = Scheme.of(resolution, self.order, term, self.promise)
+        return replace(scheme, caution=BLIND_CAUTION) if traced else scheme
 
     def shared_scheme(self, least: Scheme, variance: float | None) -> Scheme:
         """As fine as `least`, and such that other activations can use the same program.
@@ -129,10 +130,10 @@ class Request:
             return replace(tried, tables=(False, False))  # The other errors may be the table's.
         caution = tried.caution
         if self.promise < errors.extrapolation < math.inf:
-            caution = min(caution * 5 * errors.extrapolation / self.promise, _MOST_CAUTION)
+            needed = min(caution * 5 * errors.extrapolation / self.promise, _MOST_CAUTION)
+            # Rounding to a power of ten lets the points of a sweep share their next try.
+            caution = 10.0 ** math.ceil(math.log10(needed) - 1e-9)
         resolution, term = self._next_resolution(tried, errors), self._next_term(tried, errors)
-        # Rounding to a power of ten lets the points of a sweep share their next try.
-        caution = 10.0 ** math.ceil(math.log10(caution) - 1e-9)
         finer = replace(tried, resolution=resolution, eta_term=term, caution=caution)
         return tried if finer == tried else self._coarsely_chosen(finer)
 

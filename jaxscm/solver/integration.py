@@ -19,7 +19,7 @@ from jaxscm._inputs import Verdict
 from jaxscm._status import RUNAWAY, Status
 from jaxscm._types import Scalar
 from jaxscm.averages.errors import Errors
-from jaxscm.averages.methods import Scheme
+from jaxscm.averages.methods import BLIND_CAUTION, Scheme
 from jaxscm.dynamics.scenario import Scenario
 from jaxscm.dynamics.state import State
 from jaxscm.dynamics.system import Rows, System, is_small
@@ -170,13 +170,14 @@ def _run(
     method = plan.solver or (diffrax.Dopri8() if plan.adjoint else Stabilized6())
     solver = guarded(method, plan.rtol, plan.atol)
     rtol = jnp.clip(scheme.promise / PROMISE_OVER_RTOL, jnp.minimum(1e-9, plan.rtol), plan.rtol)
-    slow_tolerance = jax.lax.stop_gradient(_SLOW_TOLERANCE * rtol / scheme.caution)
+    caution = jnp.maximum(scheme.caution, BLIND_CAUTION if plan.adjoint else 1)
+    slow_tolerance = jax.lax.stop_gradient(_SLOW_TOLERANCE * rtol / caution)
     longest = (t1 - t0) / _LEAST_STEPS if system.may_hide_features else None
     first_step = jnp.fmin(0.02 / system.speed(t0, y0), t1 - t0 if longest is None else longest)
     if blank is not None:
         solver = Multirate(solver, slow_tolerance)
         # At a start with a tiny norm, the derivative of the first sample is mostly rounding.
-        first = first_interval(slow_tolerance, field, t0, y0) / (20 if plan.adjoint else 1)
+        first = first_interval(slow_tolerance, field, t0, y0) / (300 if plan.adjoint else 1)
         first_step = jnp.fmin(first_step, first)
     limits = t0, jnp.where(t1 > t0, first_step, 0), RUNAWAY * system.scale(y0), longest
     controller = StableController(
