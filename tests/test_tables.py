@@ -69,6 +69,19 @@ def test_smooth_activations_share_a_program_and_each_keeps_its_own_curve():
 
 
 @pytest.mark.slow
+def test_a_users_kinked_functions_share_a_program_and_built_in_ones_keep_their_formula():
+    def solved(g):
+        return scm.solve(scenario(g, "relu"), START, ALPHA)
+
+    exact = solved("leaky_relu:0.2")
+    solved(scm.Activation(lambda x: jnp.maximum(x - 0.1, 0), kinks=[0.1]))
+    before = compilations()
+    assert gap(solved(scm.Activation(lambda x: jnp.maximum(x, 0.2 * x), kinks=[0])), exact) < 1e-6
+    assert compilations() == before
+    assert not any(tables.choose_tables([*map(as_activation, ("elu", "hard_tanh"))], 1, None))
+
+
+@pytest.mark.slow
 def test_a_run_that_outgrows_its_table_is_solved_again_without(monkeypatch):
     """The ripple is too fine for the table, and lies beyond the fields of the start."""
 

@@ -10,7 +10,7 @@ from jaxscm._modules import assemble, cached_by_value
 from jaxscm._precision import by_precision
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.families import Mixture, Spline
-from jaxscm.activations.named import TwoSlopes, erf, gelu
+from jaxscm.activations.named import NamedActivation, TwoSlopes, erf, gelu
 from jaxscm.activations.table import ActivationTable, tabulate
 
 # A table follows any spline whose knots are this far apart to 1e-7.
@@ -45,7 +45,9 @@ def choose_tables(
             loose = series_tolerance is not None and series_tolerance >= 1e-4
             return loose and isinstance(g, Spline) and g._detail >= _SPACING
         has_closed_forms = isinstance(g, erf | gelu) and series_tolerance is None
-        if variance is None or has_closed_forms or isinstance(g, TwoSlopes):
+        # Kinks need 2-D quadrature, where these few short formulas run two or three times as fast.
+        is_short = isinstance(g, TwoSlopes) or (isinstance(g, NamedActivation) and len(g.kinks) > 0)
+        if variance is None or has_closed_forms or is_short:
             return False
         return _table(g).is_within(by_precision(float64=1e-9, float32=1e-5), 2 * variance)
 
