@@ -85,8 +85,9 @@ class NetworkAverages(eqx.Module):
         self, pairs: Moments, C: Float[Array, "L L"], weights: Float[Array, " L"]
     ) -> Float[Array, "K L"]:
         """Σ_a weights_a I3[i, b, a]."""
-        # Among separate kernels, a CPU would compute the pairs anew for each b.
-        if len(C) <= _NARROW and (in_one_kernel.value or not on_cpu()):
+        # Among separate kernels, a CPU would sum a series anew for each b.
+        is_series = isinstance(self.scheme.method(self.student, self.teacher), Series)
+        if len(C) <= _NARROW and (in_one_kernel.value or not (is_series and on_cpu())):
             return jnp.sum(self.i3(pairs, C) * weights, axis=-1)
         # I3 is linear in C, so the sum is a matrix product and needs no K × L × L array.
         curvature = jnp.sum(pairs.curvature * weights, axis=-1, keepdims=True)
