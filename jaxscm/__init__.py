@@ -29,6 +29,8 @@ from jaxscm.analysis.points import FixedPoint, fixed_point
 from jaxscm.analysis.stability import critical_eta
 from jaxscm.averages.functions import hermite_coefficients, i2, i3, i4
 from jaxscm.comparison import compare
+from jaxscm.curves.curve import Curve
+from jaxscm.curves.solve import solve
 from jaxscm.design.derivatives import (
     FunctionalDerivative,
     Sensitivity,
@@ -51,8 +53,6 @@ from jaxscm.results.files import load, save
 from jaxscm.results.result import Simulation
 from jaxscm.schedules import Schedule
 from jaxscm.simulation.simulate import simulate
-from jaxscm.solver.curve import Curve
-from jaxscm.solver.solve import solve
 from jaxscm.sweeps.sweep import sweep
 from jaxscm.terms import Term
 

@@ -16,12 +16,12 @@ from jaxscm.activations.custom import ActivationLike
 from jaxscm.analysis.stability import critical_eta
 from jaxscm.analysis.thresholds import pace
 from jaxscm.averages.quartic.choice import PairSeries
+from jaxscm.curves.curve import Curve
+from jaxscm.curves.solve import solve
 from jaxscm.model import Scenario, State
 from jaxscm.model.validation import as_times, check_problem
 from jaxscm.results.reading import plateaus
 from jaxscm.results.sweep_table import STATUS_FLAGS, without_variables
-from jaxscm.solver.curve import Curve
-from jaxscm.solver.solve import solve
 from jaxscm.sweeps.columns import as_column, as_list
 
 MAX_ACTIVATIONS = 1000

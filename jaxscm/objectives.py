@@ -9,8 +9,8 @@ from jaxscm._core.errors import Status
 from jaxscm._core.inputs import as_array, as_flag, require
 from jaxscm._core.precision import Scalar
 from jaxscm._core.settings import with_default_settings
+from jaxscm.curves.curve import Curve
 from jaxscm.results.result import Result, rounding_floor
-from jaxscm.solver.curve import Curve
 
 __all__ = ["area_under_curve", "final_log_error", "time_to_error"]
 

@@ -93,7 +93,7 @@ MISTAKES = {
     "until must be above 0": solving(until=0),
     "Unknown method 'sobel'. Did you mean 'sobol'": solving(method="sobel"),
     "method must be an object": solving(method=3),
-    "Unknown setting 'size'": solving(method="sobol:size=4"),
+    "Unknown argument of Sobol 'size'": solving(method="sobol:size=4"),
     "Cannot read order": solving(method="pair-series:many"),
     "must be even": lambda: methods.PairSeries(7),
     "order must be a whole number from 4 to 192": lambda: methods.PairSeries(1000),

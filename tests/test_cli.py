@@ -110,7 +110,7 @@ def test_format_version_1_in_any_encoding(data, tmp_path):
         ("--student gleu", "Did you mean 'gelu'"),
         ("--student tanh --method closed-form", "no closed form"),
         ("--student erf --eta fast", "Cannot read eta from 'fast'"),
-        ("--student erf --eta powerlaw(eta0=1)", "Did you mean 'power_law'"),
+        ("--student erf --eta power_lw(eta0=1)", "Did you mean 'power_law'"),
         ("--student erf --eta power_law(eta=1)", "Did you mean 'eta0'"),
         ("--student erf --eta power_law(z=1)", "lacks an argument"),
         ("--student erf --eta power_law(eta0=exit())", "Cannot read eta"),

@@ -3,6 +3,7 @@
 import ast
 import collections
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,9 @@ LAYERS = [
     ["activations", "schedules"],
     ["averages"],
     ["model", "methods"],
-    ["solver", "terms"],
+    ["flow", "terms"],
+    ["solver"],
+    ["curves"],
     ["results"],
     ["objectives"],
     ["analysis", "simulation", "design", "sweeps", "equilibrium", "saad_solla", "trainable"],
@@ -50,9 +53,37 @@ def test_imports_run_one_way():
         for path, tree in SOURCES.items()
         for part in imported_parts(tree)
     }
-    assert ("solver", "model") in edges
+    assert ("curves", "model") in edges
     assert {(a, b) for a, b in edges if a != b and ROW[b] >= ROW[a]} == set()
     assert ("simulation", "averages") not in edges
+
+
+def imported_modules(module, seen):
+    """All of our modules that importing this one runs, but for the top package itself."""
+    path = PACKAGE.parent.joinpath(*module.split("."))
+    tree = SOURCES.get(path.with_suffix(".py")) or SOURCES.get(path / "__init__.py")
+    if tree is not None and module not in seen and module != "jaxscm":
+        seen.add(module)
+        imported_modules(module.rpartition(".")[0], seen)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                for name in (node.module, *(f"{node.module}.{x.name}" for x in node.names)):
+                    imported_modules(name, seen)
+    return seen
+
+
+def test_the_solver_knows_nothing_of_the_model():
+    seen = set()
+    for path in (PACKAGE / "solver").glob("[a-z]*.py"):
+        imported_modules(f"jaxscm.solver.{path.stem}", seen)
+    assert "jaxscm.flow.base" in seen
+    assert {module.split(".")[1] for module in seen} == {"_core", "schedules", "flow", "solver"}
+
+
+def test_private_names_of_libraries_stand_in_one_file():
+    private = re.compile(r"jax\._src|diffrax\._|equinox\.internal|\._loop\b|xla_cpu_|xla_metadata")
+    found = [path.name for path in SOURCES if private.search(path.read_text("utf-8"))]
+    assert found == ["internals.py"]
 
 
 def test_one_name_has_one_class():
@@ -75,8 +106,8 @@ class Scenario("""
 NEW_FIELD = """    v_decay: Rate = fields.rate(r"\\lambda", "The decay of v.", OutputDecay)
     terms: Terms ="""
 USES = """
-import shutil, sys
-import numpy as np, pytest
+import json, shutil, sys, zipfile
+import numpy as np, pytest, stores
 from cases import ALPHA, DATA, START, scenario
 import jaxscm as scm
 from jaxscm.cli import main
@@ -103,8 +134,11 @@ for analysis in (scm.critical_eta, lambda x: scm.fixed_point(x, START)):
     with pytest.raises(ValueError, match="does not support v_decay"):
         analysis(new.replace(small_eta=False))
 assert scm.load(DATA / "formats" / "curve-v1.nc").scenario.v_decay == 0
-shutil.copytree(DATA / "formats" / "store-v1", "store")
-scm.sweep(plain, START, ALPHA, {"eta": [1, 2], "student": ["erf", "relu"]}, store="store")
+for name, arguments in stores.UNFINISHED.items():
+    with zipfile.ZipFile(stores.sample(name) / "sweep.npz") as manifest:
+        assert stores.identity_of(arguments) == json.loads(manifest.read("about.json"))["identity"]
+shutil.copytree(stores.sample(name := "store-v2-unfinished-term"), "store")
+assert not stores.run("store", **stores.UNFINISHED[name]).status.any()
 """
 
 

@@ -42,7 +42,7 @@ def test_a_swish_student_finds_its_teachers_beta_in_one_compilation():
 )
 def test_steps_that_diverge_or_turn_a_rate_negative_are_taken_back(optimizer):
     best = scm.optimize(log_error, 0.2, optimizer, steps=12)
-    assert best.rejected["the dynamics diverge"] > 0
+    assert best.rejected["DIVERGED"] > 0
     assert np.isfinite(best.losses).all()
     assert best.loss == pytest.approx(
         np.log(0.525) + 10 * (best.params**2 - 2 * best.params).item()
@@ -54,7 +54,7 @@ def test_steps_that_diverge_or_turn_a_rate_negative_are_taken_back(optimizer):
 def test_failures_are_heard_through_a_cond_under_vmap():
     one = jax.jit(lambda eta: jax.lax.cond(eta > 0, log_error, jnp.sin, eta))
     best = scm.optimize(lambda eta: jax.vmap(one)(eta[None]).sum(), 0.2, optax.sgd(1.0), steps=12)
-    assert best.rejected["the dynamics diverge"] > 0
+    assert best.rejected["DIVERGED"] > 0
     assert best.loss < best.losses[0] - 4
 
 

@@ -51,7 +51,7 @@ def test_xarray_reads_the_file(curve, saved):
     dataset = xarray.load_dataset(saved)
     assert dataset.R.dims == ("alpha", "i", "n")
     assert dataset.eps_g.sel(alpha=100) == float(curve.eps_g[-1])
-    assert dataset.attrs["format_version"] == 1
+    assert dataset.attrs["format_version"] == 2
 
 
 def test_a_curve_with_a_custom_function_loads_and_saves_again(curve, tmp_path):
@@ -224,8 +224,8 @@ def test_a_function_that_would_not_load_is_not_saved(function, message, tmp_path
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("formats/*.nc")), ids=lambda path: path.name)
-def test_every_sample_opens_and_saves_again_in_its_own_version(path, tmp_path):
+def test_every_sample_opens_and_saves_again(path, tmp_path):
     scm.save(copy := tmp_path / "copy.nc", scm.load(path))
     old, new = (xarray.load_dataset(x, engine="h5netcdf") for x in (path, copy))
     xarray.testing.assert_allclose(old, new, rtol=1e-12)
-    assert f"-v{new.attrs['format_version']}" in path.name
+    assert f"-v{old.attrs['format_version']}" in path.name

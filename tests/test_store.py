@@ -1,3 +1,5 @@
+import dataclasses
+import json
 import shutil
 import subprocess
 import sys
@@ -8,19 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import stores
 import xarray
-from cases import ALPHA, DATA, START, T, scenario
+from cases import ALPHA, DATA, START, T
+from stores import ERF, UNFINISHED, sample
 
 import jaxscm as scm
 from jaxscm.results import store
-from jaxscm.sweeps import workers
+from jaxscm.sweeps import columns, outputs, workers
 
-ERF = scenario("erf")
 OVER = {"eta": np.linspace(0.5, 2, 5), "drift": [0, 0.01]}
 
 
-def run(folder, over=OVER, problem=ERF, start=START, alpha=ALPHA, **options):
-    return scm.sweep(problem, start, alpha, over, store=folder, **{"chunk_size": 3} | options)
+def run(folder, over=OVER, *problem, **options):
+    return stores.run(folder, over, *problem, **options)
 
 
 def files(folder):
@@ -200,29 +203,28 @@ def test_version_1_opens_and_resumes(tmp_path, solved):
     assert solved == [1]
 
 
-ANNEALED = ERF.replace(eta=scm.schedules.power_law(1, 5), weight_decay=0.01, eta_v=0.1)
-UNFINISHED = {
-    "starts": {
-        "problem": ANNEALED.replace(teacher_v=[1, 2]),
-        "over": {"eta.z": [0.5, 1], "start": [START, scm.State(START.Q, 2 * START.R, [1, 0.5])]},
-        "keep": ["final_error", "final_Q", "v"],
-    },
-    "points": {
-        "over": [{"eta": 1}, {"drift": 0.01}, {"teacher_v": [1, 2]}, {"T": 2 * T}],
-        "target": 0.1,
-    },
-    "slopes": {"over": {"weight_decay": [0, 0.1, 0.2, 0.3]}, "wrt": "eta", "keep": "eps_g"},
-}
-
-
-@pytest.mark.slow(but=["points"])
 @pytest.mark.parametrize("name", UNFINISHED)
-def test_a_store_that_the_release_left_half_finished_resumes(name, tmp_path, solved):
-    folder = shutil.copytree(DATA / "formats" / f"store-v1-unfinished-{name}", tmp_path / "store")
-    resumed = run(folder, **UNFINISHED[name]).drop_vars("steps")
+def test_a_store_that_a_release_left_half_finished_resumes(name, tmp_path, solved):
+    folder = shutil.copytree(sample(name), tmp_path / "store")
+    resumed = stores.run(folder, **UNFINISHED[name]).drop_vars("steps")
     assert solved == [2]
-    fresh = run(None, **UNFINISHED[name]).drop_vars("steps")
+    fresh = stores.run(None, **UNFINISHED[name]).drop_vars("steps")
     xarray.testing.assert_allclose(resumed, fresh, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", stores.OTHERS)
+def test_every_kind_of_value_keeps_its_digest(name):
+    expected = json.loads((DATA / "formats" / "identities.json").read_text())
+    assert stores.identity_of(stores.OTHERS[name]) == expected[name]
+
+
+def test_a_renamed_private_class_with_a_new_field_changes_no_digest(monkeypatch):
+    arguments = UNFINISHED["store-v2-unfinished-function"]
+    before = stores.identity_of(arguments)
+    for module, kind in ((columns, columns.Column), (outputs, outputs.Outputs)):
+        changed = dataclasses.make_dataclass("Other", [("new", int, 1)], bases=(kind,), frozen=True)
+        monkeypatch.setattr(module, kind.__name__, changed)
+    assert stores.identity_of(arguments) == before
 
 
 def test_a_newer_version_is_refused(folder):
@@ -260,10 +262,13 @@ def test_a_function_is_known_by_what_it_computes_alone(tmp_path, solved):
 
 
 @pytest.mark.parametrize("place", ["terminal", "pipe"])
-def test_a_store_of_the_release_resumes_wherever_its_output_went(place, tmp_path):
-    if jax.__version__ != "0.10.2":
-        pytest.skip("Release 0.1 knew a function by how JAX 0.10.2 printed it.")
-    shutil.copytree(DATA / "formats" / f"store-v1-{place}", tmp_path / "store")
-    problem = ERF.replace(eta=lambda t: jnp.where(t < 30, 1.0, 0.5))
-    table = run(tmp_path / "store", {"drift": [0, 0.01]}, problem)
-    np.testing.assert_allclose(table.R, run(None, {"drift": [0, 0.01]}, problem).R, atol=1e-7)
+def test_a_store_of_version_1_with_a_function_opens_and_is_not_resumed(place, tmp_path):
+    folder = shutil.copytree(DATA / "formats" / f"store-v1-{place}", tmp_path / "store")
+    before = files(folder)
+    problem = ERF.replace(eta=stores.stepped)
+    expected = run(None, {"drift": [0, 0.01]}, problem)
+    with pytest.warns(UserWarning, match="lacks 1 of its 2 points"):
+        np.testing.assert_allclose(scm.load(folder).R[0], expected.R[0], atol=1e-7)
+    with pytest.raises(ValueError, match=r"differs in scenario.*open this one with jaxscm.load"):
+        run(folder, {"drift": [0, 0.01]}, problem)
+    assert files(folder) == before

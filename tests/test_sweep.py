@@ -1,6 +1,7 @@
 import csv
 import json
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -221,7 +222,7 @@ def test_a_batch_that_exhausts_the_device_is_split(table, monkeypatch):
 
     def small_device(kernel, job, target, room, *others):
         rooms.append(room)
-        if len(job.start.Q) > 2:
+        if len(job.flow.start.Q) > 2:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return solve_batch(kernel, job, target, rooms[0], *others)
 
@@ -273,6 +274,7 @@ MISTAKES = {
     "Unknown parameter 'beta'": over({"eta": [1]}, wrt="beta"),
     "Unknown option of sweep 'rtoll'": over({"eta": [1]}, rtoll=1e-6),
     "rtol must be": over({"eta": [1]}, rtol=2),
+    "sweep takes no adjoint": over({"eta": [1]}, adjoint=diffrax.ForwardMode()),
     "chunk_size must be": over({"eta": [1]}, chunk_size=0),
     "client must be a dask": over({"eta": [1]}, client="tcp://127.0.0.1:8786"),
     "cannot run under jit": lambda: jax.grad(lambda x: over({"eta": [x]})())(1.0),

@@ -90,7 +90,7 @@ def test_a_run_that_outgrows_its_table_is_solved_again_without(monkeypatch):
 
     tried, with_tables = [], validation.with_tables
     monkeypatch.setattr(
-        "jaxscm.solver.driver.with_tables",
+        "jaxscm.flow.network.with_tables",
         lambda problem, scheme: tried.append(scheme.tables[0]) or with_tables(problem, scheme),
     )
     problem = scenario(rippled, "linear", [[1]], teacher_v=[3])
@@ -108,7 +108,7 @@ def test_a_sweep_over_activations_is_one_batch(in_turn, monkeypatch):
     monkeypatch.setattr(workers, "local_capacity", lambda: devices.Capacity(1, 1, in_turn, 2**28))
     sizes, solve_batch = [], chunk.solve_batch
     monkeypatch.setattr(
-        chunk, "solve_batch", lambda *x: sizes.append(len(x[1].start.Q)) or solve_batch(*x)
+        chunk, "solve_batch", lambda *x: sizes.append(len(x[1].flow.start.Q)) or solve_batch(*x)
     )
     students = ["tanh", "softplus", "mish", lambda x: jnp.sin(x)]
     problem = scenario("tanh", "sigmoid", T=np.eye(2))

@@ -30,7 +30,6 @@ def python(program, *arguments):
 
 
 def test_everyday_edits_compile_nothing():
-    driver._uses.clear()
     scm.solve(ERF, START, ALPHA), scm.solve(ERF, START, ALPHA, until=0.1)
     other = scm.State([[0.3, 0.1], [0.1, 0.2]], [[0.1, 0], [0, 0.05]], alpha=1)
     before = every_compilation()
@@ -53,11 +52,10 @@ def test_edits_to_a_sweep_compile_nothing():
 
 def test_padding_and_repeated_times_change_no_value():
     dense = scm.solve(ERF, START, np.arange(101))
-    for _ in range(driver._USES_WORTH_COMPILING + 1):  # Both ways to cut.
-        sparse = scm.solve(ERF, START, [0, 0, 40, 40, 100, 100])
-        for name in ("alpha", "Q", "eps_g"):
-            expected = np.asarray(getattr(dense, name))[[0, 0, 40, 40, 100, 100]]
-            np.testing.assert_allclose(getattr(sparse, name), expected, atol=1e-15)
+    sparse = scm.solve(ERF, START, [0, 0, 40, 40, 100, 100])
+    for name in ("alpha", "Q", "eps_g"):
+        expected = np.asarray(getattr(dense, name))[[0, 0, 40, 40, 100, 100]]
+        np.testing.assert_allclose(getattr(sparse, name), expected, atol=1e-15)
 
 
 @pytest.mark.parametrize(

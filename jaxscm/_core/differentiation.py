@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.flatten_util import ravel_pytree
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from jaxscm._core.internals import has_forward_tangent
 from jaxscm._core.precision import full_dot
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
@@ -75,7 +76,7 @@ def in_the_faster_mode(plain: Function, forward: Function, reverse: Function) ->
 
 def is_in_forward_mode(tree: PyTree) -> bool:
     """As far as can be seen: `jit`, `vmap` and loops hide it."""
-    return any(isinstance(x, ad.JVPTracer) for x in jax.tree.leaves(tree))
+    return any(map(has_forward_tangent, jax.tree.leaves(tree)))
 
 
 def _are_few(perturbed: PyTree, inputs: PyTree) -> bool:
@@ -178,6 +179,12 @@ def _with_jacobian(function: Function, changes: PyTree) -> Function:
         return (values, jacobian), rest
 
     return both
+
+
+def clip_rounding(x: Array, lowest: ArrayLike, highest: ArrayLike) -> Array:
+    """Clip a value that only numerical error puts out of range, and keep its derivative."""
+    fixed = jax.lax.stop_gradient(x)
+    return jnp.clip(fixed, lowest, highest) + (x - fixed)
 
 
 @jax.custom_jvp

@@ -10,28 +10,21 @@ import numpy as np
 from jax.extend import core
 
 from jaxscm._core.inputs import is_traced
+from jaxscm._core.internals import is_derivative_rule
 
 
 def digest_of(traced: core.ClosedJaxpr) -> str:
     """From its operations and constants, and not from its names or from how it is printed."""
     if is_traced(traced.consts):
         raise ValueError("it closes over a traced value; keep its numbers in its fields")
-    return _hashed(*_operations(traced), *_constants(traced))
-
-
-def printed_digest(traced: core.ClosedJaxpr, colour: bool) -> str:
-    """What the stores of release 0.1 hold. JAX prints in colour to a terminal."""
-    text = traced.pretty_print(use_color=colour)
-    return _hashed(re.sub(r" at 0x[0-9a-f]+", "", text), *_constants(traced))
-
-
-def _hashed(*lines: str) -> str:
+    lines = [*_operations(traced), *_constants(traced)]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
 def _operations(node: Any) -> Iterator[str]:
     if isinstance(node, core.ClosedJaxpr | core.Jaxpr):
-        jaxpr, numbers = getattr(node, "jaxpr", node), dict[core.Var, int]()
+        jaxpr = getattr(node, "jaxpr", node)
+        numbers: dict[core.Var, int] = {}
 
         def named(atoms: list) -> str:
             places = (
@@ -53,7 +46,7 @@ def _operations(node: Any) -> Iterator[str]:
         yield repr(node.tolist())
     elif isinstance(node, int | float | str | np.dtype | np.generic):
         yield str(node)
-    elif not hasattr(node, "call_wrapped"):  # A derivative rule shows in the traced slope.
+    elif not is_derivative_rule(node):  # That shows in the traced slope.
         yield re.sub(r" at 0x[0-9a-f]+", "", str(node))
 
 

@@ -20,6 +20,8 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxscm._core import internals
+
 _LIBRARIES = "jax", "jaxlib", "diffrax", "equinox", "optimistix", "numpy", "scipy"
 # Taken at import, since a file that is edited later is not the code that runs.
 _SOURCES = [
@@ -63,15 +65,15 @@ def enable_disk_cache(folder: str | os.PathLike[str] | None = None) -> Path:
 
 def _remove_damaged(folder: Path) -> None:
     """JAX never rewrites an entry that a killed process cut off. Each is read once to see."""
-    # JAX picks the compression by what is installed, and has no public way to undo it.
-    from jax._src.compilation_cache import decompress_executable
-
-    marker, began = folder / "checked", time.time()
+    if internals.decompress_executable is None:
+        return  # JAX then warns of such an entry, and compiles its program again.
+    marker = folder / "checked"
+    began = time.time()
     checked = marker.stat().st_mtime if marker.exists() else 0
     for entry in folder.glob("*-cache"):
         try:
             if entry.stat().st_ctime >= checked:
-                decompress_executable(entry.read_bytes())
+                internals.decompress_executable(entry.read_bytes())
         except Exception:  # Each compression has an error of its own.
             entry.unlink(missing_ok=True)
     marker.touch()
@@ -80,7 +82,8 @@ def _remove_damaged(folder: Path) -> None:
 
 def with_kept_trace(function: Any, leaves: list[Any], signature: tuple[Any, ...]) -> Any:
     """The jitted `function`, or its equal from disk. It must return built-in containers."""
-    settings, folder = jax.config.values, _trace_folder
+    settings = jax.config.values
+    folder = _trace_folder
     on_cpu = jax.default_backend() == "cpu"  # Elsewhere, a trace would also depend on the device.
     if not (folder and settings["jax_enable_compilation_cache"] and on_cpu and _is_ours(signature)):
         return function
@@ -107,5 +110,4 @@ def _is_ours(x: object) -> bool:
         return all(map(_is_ours, x))
     if dataclasses.is_dataclass(x):
         return _is_ours((type(x), *(getattr(x, field.name) for field in dataclasses.fields(x))))
-    is_blank = repr(x) == "Missing"  # Equinox's mark for a field that a module lacks.
-    return is_blank or isinstance(x, int | float | str | None)
+    return internals.is_blank_field(x) or isinstance(x, int | float | str | None)

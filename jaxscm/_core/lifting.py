@@ -18,6 +18,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxscm._core import switches, tracing
 from jaxscm._core.digests import digest_of
 from jaxscm._core.inputs import as_array, is_traced, show
+from jaxscm._core.internals import with_arguments
 from jaxscm._core.modules import FunctionModule
 from jaxscm._core.precision import Scalar, dtype
 
@@ -34,8 +35,7 @@ class Program:
         self._run = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))
         # The slope is traced too, since the value's jaxpr hides a custom derivative rule.
         with_slope = jax.value_and_grad(self.__call__, argnums=1)
-        self.with_slope = jax.make_jaxpr(with_slope)(numbers, _point())
-        self.digest = digest_of(self.with_slope)
+        self.digest = digest_of(jax.make_jaxpr(with_slope)(numbers, _point()))
         if tracing.needs_guards(jaxpr):
             self._run = jax.jit(lambda *x: tracing.evaluate(jaxpr, x, tracing.guarded))
 
@@ -144,7 +144,8 @@ def _lift(function: Callable[[Array], Any]) -> tuple[Program, tuple[Array, ...]]
 
     traced = jax.make_jaxpr(scalar)(_point())
     jaxpr = traced.jaxpr
-    inputs, numbers = list(jaxpr.constvars), list(traced.consts)
+    inputs = list(jaxpr.constvars)
+    numbers = list(traced.consts)
 
     def as_input(atom: Any) -> Any:
         aval = atom.aval
@@ -155,8 +156,7 @@ def _lift(function: Callable[[Array], Any]) -> tuple[Program, tuple[Array, ...]]
         return inputs[-1]
 
     equations = [eqn.replace(invars=[as_input(atom) for atom in eqn.invars]) for eqn in jaxpr.eqns]
-    arguments, debug = [*inputs, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
-    lifted = core.Jaxpr((), arguments, jaxpr.outvars, equations, jaxpr.effects, debug)
+    lifted = with_arguments(jaxpr, [*inputs, *jaxpr.invars], equations)
     with jax.ensure_compile_time_eval():
         leaves = tuple(x if isinstance(x, jax.Array) else jnp.array(x) for x in numbers)
     return Program(lifted, leaves, function), leaves

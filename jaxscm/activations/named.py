@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxscm._core.inputs import as_array
+from jaxscm._core.inputs import Numbers, as_array
 from jaxscm._core.precision import Scalar
 from jaxscm.activations.base import AbstractActivation
 
@@ -173,7 +173,7 @@ class HermiteSeries(NamedActivation):
 
     coefficients: Float[Array, " terms"]
 
-    def __init__(self, coefficients: ArrayLike | list[float]) -> None:
+    def __init__(self, coefficients: Numbers) -> None:
         self.coefficients = as_array("coefficients", coefficients, 1)
         if not 1 <= (count := len(self.coefficients)) <= MAX_COEFFICIENTS:
             raise ValueError(f"Give 1 to {MAX_COEFFICIENTS} coefficients, got {count}.")

@@ -7,6 +7,7 @@ slope is s, and whose values are never used.
 import numpy as np
 from jaxtyping import Float
 
+from jaxscm._core.text import split_call
 from jaxscm.activations.base import AbstractActivation, Derived
 from jaxscm.activations.custom import ActivationLike, as_activation, as_student
 from jaxscm.activations.named import Values
@@ -55,10 +56,11 @@ def antiderivative(surrogate: AbstractActivation) -> AbstractActivation:
 def as_surrogate(given: ActivationLike, role: str) -> AbstractActivation:
     if not isinstance(given, str):
         return as_activation(given, role)
-    word, _, name = given.partition(":")
-    if word.strip().lower() != "slope":  # A bare name could mean the function, or its derivative.
+    name, activation = split_call(given)
+    # A bare name could mean the function, or its derivative.
+    if name.lower() != "slope" or activation is None:
         raise ValueError(
             f"{role} stands for g′ itself, so write 'slope:{given}' for the derivative of that "
             "activation; any other surrogate must be a function or a saved activation."
         )
-    return Slope(name)
+    return Slope(activation)

@@ -1,4 +1,4 @@
-"""The full equations, on the upper triangle of Q, all of R, and v if it is trained."""
+"""The full equations, on the independent numbers of all that moves."""
 
 import equinox as eqx
 import jax
@@ -10,8 +10,8 @@ from jaxscm._core.inputs import is_semidefinite
 from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm.analysis.problem import Matrix, Point, RootProblem, Vector
 from jaxscm.averages import Scheme
-from jaxscm.averages.quartic.base import symmetric_from_upper
-from jaxscm.model import State, covariance, equations, symmetric, unchecked_state
+from jaxscm.flow.coordinates import Coordinates
+from jaxscm.model import State, covariance, equations, unchecked_state
 
 MAX_COORDINATES = 2048
 # The squared angle or relative length below which two units may in truth be parallel or as long.
@@ -20,7 +20,7 @@ NEARLY = 3e-3
 
 class FullSystem(RootProblem):
     v: Float[Array, " K"]  # Only a guess, if it is trained.
-    trains_v: bool = eqx.field(static=True)
+    coordinates: Coordinates = eqx.field(static=True)
 
     def __check_init__(self) -> None:
         if self.count > MAX_COORDINATES:
@@ -31,26 +31,27 @@ class FullSystem(RootProblem):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.v), len(self.scenario.T)
+        return self.coordinates.K, self.coordinates.M
 
     @property
     def count(self) -> int:
-        K, M = self.shape
-        return K * (K + 1) // 2 + K * M + K * self.trains_v
+        return self.coordinates.independent_size
 
     @property
     def weights(self) -> Float[Array, " L"]:
         return self.scenario._signed_weights(self.v)
 
     def pack(self, state: State) -> Vector:
-        parts = symmetric(state.Q)[np.triu_indices(len(self.v))], state.R.ravel(), state.v
-        return jnp.concatenate(parts)[: self.count]
+        return self.coordinates.to_independent(state)
 
     def unpack(self, z: Vector) -> State:
-        K, M = self.shape
-        Q, R, v = jnp.split(z, K * (K + 1) // 2 + np.array([0, K * M]))
-        v = v if self.trains_v else self.v
-        return unchecked_state(symmetric_from_upper(Q, K), R.reshape(K, M), v, jnp.zeros(()))
+        return self.coordinates.from_independent(
+            z, unchecked_state(None, None, self.v, jnp.zeros(()))
+        )
+
+    def unpack_change(self, change: Vector) -> State:
+        """It is zero in the parts that do not move."""
+        return jax.jvp(self.unpack, [jnp.zeros_like(change)], [change])[1]
 
     def rates(self, scheme: Scheme, z: Vector) -> Vector:
         averages = equations.averages_for(self.scenario, scheme)
@@ -66,7 +67,8 @@ class FullSystem(RootProblem):
 
     def nearest_real(self, z: Vector) -> Vector:
         """Lengthens the units until their parts outside the teacher's span are real."""
-        state, inverse = self.unpack(z), jnp.linalg.pinv(self.scenario.T, hermitian=True)
+        state = self.unpack(z)
+        inverse = jnp.linalg.pinv(self.scenario.T, hermitian=True)
         values, vectors = jnp.linalg.eigh(state.Q - full_dot(state.R, full_dot(inverse, state.R.T)))
         lacking = full_dot(vectors * jnp.maximum(-values, 0), vectors.T)
         return self.pack(state._with(Q=state.Q + lacking))
@@ -91,7 +93,7 @@ class FullSystem(RootProblem):
         """Equal units stay equal."""
         state = self.unpack(guess)
         rates = jnp.broadcast_to(jnp.asarray(self.scenario.eta), state.v.shape)
-        rows = jnp.column_stack([state.Q, state.R, state.v, rates])
+        rows = jnp.column_stack([self.coordinates.pack(state), state.v, rates])
         equal = jnp.all(rows[:, None] == rows, axis=-1)
         return self._mixing(equal / equal.sum(axis=1, keepdims=True))
 
@@ -100,8 +102,8 @@ class FullSystem(RootProblem):
 
         def mixed(z: Vector) -> Vector:
             state = self.unpack(z)
-            Q, R = full_dot(mixture, full_dot(state.Q, mixture.T)), full_dot(mixture, state.R)
-            return self.pack(state._with(Q=Q, R=R))
+            Q = full_dot(mixture, full_dot(state.Q, mixture.T))
+            return self.pack(state._with(Q=Q, R=full_dot(mixture, state.R)))
 
         return jax.vmap(mixed, out_axes=1)(self.subspace())
 
@@ -110,7 +112,9 @@ class FullSystem(RootProblem):
 
     def has_jacobian(self, z: Vector, eps_g: Scalar) -> Bool[Array, ""]:
         """False where a corner of the activation makes the rates move with a square root."""
-        scenario, tiny, Q = self.scenario, epsilon() ** 0.6, self.unpack(z).Q
+        scenario = self.scenario
+        tiny = epsilon() ** 0.6
+        Q = self.unpack(z).Q
         if not len(scenario.student.kinks):
             return jnp.asarray(True)
         corners = jnp.abs(scenario.student._turns()) > epsilon() ** 0.5

@@ -22,12 +22,14 @@ from jaxscm.analysis.iteration import descend
 from jaxscm.analysis.problem import require_steady_motion
 from jaxscm.analysis.roots import Settled, settle, unless_failed
 from jaxscm.averages import Method, largest_variance
+from jaxscm.flow.coordinates import Coordinates
 from jaxscm.model import Scenario, State, unchecked_state
 from jaxscm.model.coverage import warn_beyond_tables
 from jaxscm.model.switching import without_zero_bias, without_zeros
 from jaxscm.model.validation import as_request, check_problem, require_only
 
-STEPS, MOST_STEPS = 200, 100_000
+STEPS = 200
+MOST_STEPS = 100_000
 _SUPPORTED = "noise_std", "weight_decay", "drift", "eta_v"
 
 _FAILURES = {
@@ -147,7 +149,8 @@ def fixed_point(
     """
     system, valid = as_system(scenario, guess, trains_v)
     request = as_request(system.scenario, guess, order, method, resolution)
-    steps, throw = as_count("max_steps", max_steps, MOST_STEPS), as_flag("throw", throw)
+    steps = as_count("max_steps", max_steps, MOST_STEPS)
+    throw = as_flag("throw", throw)
     variance = largest_variance(guess.Q, scenario.T)
     settled = settle(descend, system, system.pack(guess), request, variance, steps, valid)
     point, has_jacobian = _with_modes(system, settled)
@@ -162,7 +165,8 @@ def fixed_point(
 
 
 def as_system(scenario: Scenario, guess: State, trains_v: object) -> tuple[FullSystem, Verdict]:
-    valid, scenario = check_problem(scenario, guess), without_zeros(scenario)
+    valid = check_problem(scenario, guess)
+    scenario = without_zeros(scenario)
     if without_zero_bias(guess).bias is not None:
         raise ValueError("fixed_point does not support a bias; read the plateau off a curve.")
     valid = all_of(
@@ -173,7 +177,9 @@ def as_system(scenario: Scenario, guess: State, trains_v: object) -> tuple[FullS
     trains_v = bool(concrete(scenario.eta_v)) if trains_v is None else as_flag("trains_v", trains_v)
     message = "trains_v must say whether eta_v is above 0; leave it out unless eta_v is traced."
     agrees = require(lambda _, eta_v: (eta_v > 0) == trains_v, message, scenario.eta_v)
-    return FullSystem(scenario, guess.v, trains_v), all_of(valid, agrees)
+    moving = ("Q", "R", "v") if trains_v else ("Q", "R")
+    coordinates = Coordinates(*guess.R.shape, moving)
+    return FullSystem(scenario, guess.v, coordinates), all_of(valid, agrees)
 
 
 @Jitted
@@ -183,6 +189,6 @@ def _with_modes(system: FullSystem, settled: Settled) -> tuple[FixedPoint, Array
     known = has_jacobian & jnp.isfinite(jacobian).all()
     values, vectors = spectrum(jnp.where(known, jacobian, jnp.diag(jnp.arange(1.0, len(z) + 1))))
     values = jax.lax.complex(nan_unless(known, values.real), values.imag)
-    changes = jax.vmap(system.unpack)(nan_unless(known, vectors))
-    modes = Modes(changes.Q, changes.R, changes.v if system.trains_v else jnp.zeros_like(changes.v))
+    changes = jax.vmap(system.unpack_change)(nan_unless(known, vectors))
+    modes = Modes(changes.Q, changes.R, changes.v)
     return FixedPoint(system.unpack(z), eps_g, values, modes, status, error), has_jacobian

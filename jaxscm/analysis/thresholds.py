@@ -23,9 +23,9 @@ from jaxscm.analysis.learned import slope_moments
 from jaxscm.analysis.points import FixedPoint, fixed_point
 from jaxscm.averages import as_method
 from jaxscm.averages.quartic.choice import ClosedForm, PairSeries
+from jaxscm.curves.solve import solve
 from jaxscm.model import Scenario, State, symmetric
 from jaxscm.model.validation import as_request
-from jaxscm.solver.solve import solve
 
 MAX_UNITS = 24  # Of student and teacher together.
 _PRECISION = 2e-4  # Of a rate, relatively.

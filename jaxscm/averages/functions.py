@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._core import inputs
+from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.inputs import Numbers
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm._core.settings import with_default_settings
@@ -18,7 +19,7 @@ from jaxscm.averages import accuracy
 from jaxscm.averages.checked import checked_average
 from jaxscm.averages.hermite import expand
 from jaxscm.averages.methods import Scheme
-from jaxscm.averages.pair import clip_rounding, i3_of_pair
+from jaxscm.averages.pair import i3_of_pair
 from jaxscm.averages.quartic.choice import Method, Sobol, as_method, choose
 from jaxscm.averages.refinement import Request
 

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
+from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.activations.base import AbstractActivation
 
@@ -66,9 +66,3 @@ def standard_deviation(g: AbstractActivation, variance: Float[Array, "*n"]) -> F
     # Smooth averages depend on σ², not σ, so a floor at the rounding error is free. Their
     # derivatives by σ² carry rounding divided by σ², which it bounds.
     return jnp.sqrt(clip_rounding(variance, epsilon(), jnp.inf))
-
-
-def clip_rounding(x: Array, lowest: ArrayLike, highest: ArrayLike) -> Array:
-    """Clip a value that only numerical error puts out of range, and keep its derivative."""
-    fixed = jax.lax.stop_gradient(x)
-    return jnp.clip(fixed, lowest, highest) + (x - fixed)

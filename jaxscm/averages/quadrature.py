@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.shifted import Shifted
 from jaxscm.averages.grids import normal_density, split_plane, split_rule
-from jaxscm.averages.pair import BiasedMoments, Moments, clip_rounding, standard_deviation
+from jaxscm.averages.pair import BiasedMoments, Moments, standard_deviation
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxscm._core.inputs import unknown
+from jaxscm.curves.options import TYPED
 from jaxscm.model import EVOLVING, Scenario, State, declared
 
 FORMAT_VERSION = 1
@@ -20,10 +21,7 @@ FIELDS = {name: x for name, x in (declared(Scenario) | _START).items() if x.kind
 SECTIONS = {
     "scenario": (*(name for name in FIELDS if name not in _START), "M"),
     "start": (*(name for name in FIELDS if name in _START), "K", "seed", "overlap", "dim", "norm"),
-    "solve": (
-        *("alpha", "alpha_max", "points", "until"),
-        *("order", "method", "resolution", "rtol", "atol", "max_steps"),
-    ),
+    "solve": ("alpha", "alpha_max", "points", "until", *TYPED),
     "simulate": ("dim", "runs", "seed", "inputs", "test_examples"),
     "sweep": ("keep", "wrt", "target", "chunk_size"),
 }

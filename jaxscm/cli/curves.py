@@ -1,6 +1,5 @@
 """`jaxscm solve`, `simulate` and `examples`."""
 
-import re
 import sys
 import time
 from typing import Annotated, Any
@@ -9,9 +8,11 @@ import numpy as np
 from typer import Argument, Exit, Option
 
 import jaxscm
+from jaxscm._core.draws import INPUTS
 from jaxscm._core.inputs import as_seed, show
 from jaxscm.averages import to_text
 from jaxscm.cli import config, flags, output, problem
+from jaxscm.curves.options import TYPED
 from jaxscm.results.result import Result
 
 # From this many units on, a run takes long enough to show progress even in a log file.
@@ -21,12 +22,7 @@ SOLVER: flags.Flags = {
     "dim": (int, "Start from random weights in this dimension: 10000."),
     "seed": (int, "Of a random start: 0."),
     "until": (float, "Stop at this ε_g."),
-    "order": (int, "Terms of the Hermite series."),
-    "method": (str, "For the η² term: closed-form, pair-series:tolerance=1e-6, sobol:32768, ..."),
-    "resolution": (int, "Fix how finely to average."),
-    "rtol": (float, "Relative tolerance: 1e-9, or looser for the η² term's series."),
-    "atol": (float, "Absolute tolerance: rtol/100."),
-    "max_steps": (int, "Step limit: 100000."),
+    **TYPED,
 }
 _SGD: flags.Flags = {
     "dim": (int, "The input dimension: 1000."),
@@ -96,7 +92,9 @@ def simulate(
     **settings: Any,
 ) -> None:
     """Run real SGD in a finite dimension. Flags override the file or the example."""
-    own = _SGD.keys() - ({"inputs"} if re.search(r"[(\[]", settings["inputs"] or "") else set())
+    own = set(_SGD)
+    if not _names_a_distribution(settings["inputs"]):
+        own.remove("inputs")  # It is the scenario's spectrum.
     given = {f"simulate.{k}" if k in own else k: x for k, x in flags.given(settings).items()}
     config = problem.override(flags.single(file, example), given)
     config.setdefault("simulate.dim", config.get("dim", 1000))
@@ -111,6 +109,10 @@ def simulate(
     output.draw(plot, [*(_theories(run) if plot and theory else []), runs])
     if np.any(runs.status):
         raise Exit(1)
+
+
+def _names_a_distribution(inputs: str | None) -> bool:
+    return inputs is not None and inputs.strip().lower() in INPUTS
 
 
 def _theories(run: problem.Problem) -> list[Result]:

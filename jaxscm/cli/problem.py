@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from jaxscm._core.errors import warn
 from jaxscm._core.inputs import as_count, as_floats, called_with, unknown
+from jaxscm._core.text import parsed, split_call
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.measured import from_table
 from jaxscm.cli.config import FIELDS, SECTIONS, Config
@@ -87,7 +87,8 @@ def scenario_of(config: Config) -> Scenario:
     if "student" not in config:
         raise ValueError("No student is given; use --student, a TOML file or --example.")
     arguments = _pick(config, *SECTIONS["scenario"])
-    M, T = arguments.pop("M", None), arguments.pop("T", "isotropic")
+    M = arguments.pop("M", None)
+    T = arguments.pop("T", "isotropic")
     if isinstance(T, str):
         if (teacher := _TEACHERS.get(T.strip().lower())) is None:
             raise unknown("kind of T", T, _TEACHERS)
@@ -146,22 +147,17 @@ def _spectrum(value: object) -> Any:
     if not isinstance(value, str):
         return Spectrum(value) if isinstance(value, list) else value
     like = "'spectrum(eigenvalues=[3, 0.5])' or 'power_law(exponent=1.5, modes=1000)'"
+    like += ", or for `jaxscm simulate` also gaussian or binary"
     text = f"spectrum(eigenvalues={value})" if value.lstrip().startswith("[") else value
     makers = {"spectrum": Spectrum, "power_law": Spectrum.power_law}
     return _called(text, "spectrum", makers, f"inputs from {value[:60]!r}; write {like}")
 
 
 def _called(text: str, kind: str, makers: Mapping[str, Any], unreadable: str) -> Any:
-    """The arguments are read as TOML, so the text is never run."""
-    if (call := re.fullmatch(r"([a-z][a-z_ -]*)\((.*)\)", " ".join(text.lower().split()))) is None:
+    """Each of these makers needs arguments, so a bare word is more likely a mistyped number."""
+    if split_call(text).arguments is None:
         raise ValueError(f"Cannot read {unreadable}.")
-    if (name := re.sub("[ -]", "_", call[1].strip())) not in makers:
-        raise unknown(kind, name, makers)
-    try:
-        arguments = tomllib.loads(f"call = {{{call[2].rstrip(', ')}}}")["call"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        raise ValueError(f"Cannot read {unreadable}.") from None
-    return called_with(makers[name], arguments)
+    return parsed(kind, text, makers)
 
 
 def _start(config: Config, scenario: Scenario) -> State:

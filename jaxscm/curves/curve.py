@@ -1,29 +1,18 @@
 """The result of a solve."""
 
-import dataclasses
-
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxscm._core.errors import Status
 from jaxscm._core.inputs import all_concrete
+from jaxscm._core.modules import assemble
 from jaxscm.averages import Method
-from jaxscm.model import Scenario, State
+from jaxscm.curves.options import Options
+from jaxscm.model import EVOLVING, Scenario, State
+from jaxscm.solver.integration import Trajectory
 
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The options with which a curve was solved, defaults filled in."""
-
-    order: int | None
-    resolution: int
-    rtol: float
-    atol: float
-    max_steps: int
-    solver: str
-    adjoint: str
-    method: Method | None = None
+OVER_TIME = *EVOLVING, "eps_g"
 
 
 class Curve(eqx.Module):
@@ -44,6 +33,8 @@ class Curve(eqx.Module):
     Q: Float[Array, "time K K"]
     R: Float[Array, "time K M"]
     v: Float[Array, "time K"]
+    bias: Float[Array, "time K"]
+    extra: dict[str, Float[Array, "time ..."]]
     eps_g: Float[Array, " time"]
     final: State
     status: Int[Array, ""]
@@ -52,9 +43,7 @@ class Curve(eqx.Module):
     scenario: Scenario
     start: State
     until: Float[Array, ""] | None
-    settings: Settings = eqx.field(static=True)
-    extra: dict[str, Float[Array, "time ..."]] = eqx.field(default_factory=dict)
-    bias: Float[Array, "time K"] = None  # type: ignore[assignment]
+    settings: Options = eqx.field(static=True)
 
     @property
     def method(self) -> Method | None:
@@ -65,7 +54,8 @@ class Curve(eqx.Module):
         known = all_concrete((self.alpha, self.eps_g, self.status, self.truncation_error))
         if known is None or np.ndim(self.status):
             return f"Curve(traced or batched, R of shape {np.shape(self.R)})"
-        (alpha, eps_g, status, error), (K, M) = known, self.R.shape[1:]
+        alpha, eps_g, status, error = known
+        K, M = self.R.shape[1:]
         reached = eps_g[np.isfinite(eps_g)]
         errors = f"{reached[0]:.3g} → {reached[-1]:.3g}" if reached.size else "not reached"
         method = "" if self.method is None else f", method={self.method}"
@@ -74,3 +64,16 @@ class Curve(eqx.Module):
             f"{len(alpha)} times from α={alpha[0]:g} to {alpha[-1]:g}, ε_g {errors}, "
             f"status={Status(int(status)).name}, truncation_error={error:.1e}{method})"
         )
+
+
+def labelled(trajectory: Trajectory, **asked: object) -> Curve:
+    """The curve of a `NetworkFlow`. `asked` holds `alpha`, and what was solved."""
+    return assemble(
+        Curve,
+        **{name: trajectory.over_time[name] for name in OVER_TIME},
+        final=assemble(State, **trajectory.final),
+        status=trajectory.status,
+        truncation_error=trajectory.errors["truncation"],
+        steps=trajectory.steps,
+        **asked,
+    )

@@ -1,6 +1,7 @@
-"""`solve`: check the input, integrate until the averages are accurate, and report a failure."""
+"""`solve`: check the input, turn it into a flow, integrate that, and label the result."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import diffrax
@@ -8,32 +9,28 @@ import jax
 from jaxtyping import ArrayLike
 
 from jaxscm._core import inputs
-from jaxscm._core.errors import (
-    RUNAWAY,
-    AccuracyWarning,
-    SolveError,
-    Status,
-    describe,
-    raise_at_run_time,
-    warn,
-)
-from jaxscm._core.inputs import Numbers
-from jaxscm._core.modules import assemble, parameters
+from jaxscm._core.errors import Status
+from jaxscm._core.inputs import Numbers, Verdict
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
-from jaxscm.averages import Errors, Method, Request, Scheme, accuracy, refine
+from jaxscm.averages import Errors, Method, Request, Scheme, accuracy
 from jaxscm.averages.refinement import is_doubtful
+from jaxscm.curves.curve import Curve, labelled
+from jaxscm.curves.failures import FailureLog, active_log
+from jaxscm.curves.options import Options, as_used
+from jaxscm.curves.reporting import reported
+from jaxscm.flow.coordinates import Coordinates
+from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State, validation
 from jaxscm.model.coverage import has_tables, warn_beyond_tables
 from jaxscm.model.seeds import warn_of_lost_seed
 from jaxscm.model.switching import as_computed
-from jaxscm.solver.curve import Curve
 from jaxscm.solver.driver import run
-from jaxscm.solver.failures import active_log
-from jaxscm.solver.integration import OVER_TIME
-from jaxscm.solver.options import MAX_STEPS, Job, as_plan
+from jaxscm.solver.integration import Trajectory
+from jaxscm.solver.options import MAX_STEPS, Job
 
 _BAR = "{l_bar}{bar}| [{elapsed}{postfix}]"
+_ENDED_WELL = Status.SUCCESS, Status.INACCURATE
 
 
 @with_default_settings
@@ -93,85 +90,94 @@ def solve(
         print(curve.eps_g[-1], curve.final.R)
         ```
     """
-    valid = validation.check_problem(scenario, start)
+    problem_valid = validation.check_problem(scenario, start)
     given = {"scenario": scenario, "start": start}
     scenario, start = as_computed(scenario, start)
     request = validation.as_request(scenario, start, order, method, resolution)
-    alpha, times_valid = validation.as_times(alpha, start)
-    with jax.ensure_compile_time_eval():
-        last = alpha[-1] if scenario._schedules() else None
+    alpha, times_valid = _as_times(alpha, scenario, start)
     until, until_valid = validation.as_error_level("until", until)
-    valid = inputs.all_of(
-        valid, times_valid, until_valid, validation.check_schedules(scenario, start.alpha, last)
-    )
+    valid = inputs.all_of(problem_valid, times_valid, until_valid)
     throw = inputs.as_flag("throw", throw)
-    options = dict(rtol=rtol, atol=atol, max_steps=max_steps, solver=solver, adjoint=adjoint)
-    is_shown = progress is not None and inputs.as_flag("progress", progress)
-    plan = as_plan(request, options, validation.moves_v(scenario), is_shown)
-    problem = scenario, start, alpha, until, None if valid is True else valid
-
-    def attempt(scheme: Scheme) -> tuple[tuple[dict[str, Any], Errors], Errors | None]:
-        order = getattr(scheme.eta_term, "order", None)
-        shown.note = how = f"order {order}" if order else f"resolution {scheme.resolution}"
-
-        def reached(t: float) -> None:
-            shown.note, shown.done = f"{how}, α = {t:.4g} of {alpha[-1]:g}", t / float(alpha[-1])
-
-        results, errors = run(Job(plan, scheme, *problem), reached)
-        status = inputs.concrete(results["status"])
-        known = status, jax.tree.map(inputs.concrete, errors), scheme
-        return (results, errors), errors if status is not None and is_doubtful(*known) else None
-
-    traced = inputs.is_traced(problem[:3]) and inputs.all_concrete(problem[:3]) is None
+    stepping = Options(rtol, atol, max_steps, solver, adjoint).stepping(request)
+    has_bar = progress is not None and inputs.as_flag("progress", progress)
     log = active_log.value if throw else None
-    variance = accuracy.largest_variance(start.Q, scenario.T)
-    first = validation.scheme_for_curve(request, (scenario, start), variance, traced)
-    first = functools.reduce(request.next_scheme, log.earlier if log else (), first)
-    # Under a transformation, only the program itself can tell how far it is.
-    bar: Any = {"total": 1, "bar_format": _BAR} if plan.progress and inputs.is_top_level() else {}
-    with waiting("solve", None if plan.progress and not bar else progress, **bar) as shown:
-        (results, errors), used = refine(attempt, request, first)
-        shown.done, shown.note = 1, ""
-    settings = plan.settings(request, used)
-    curve = assemble(Curve, **results, **given, until=until, settings=settings)
+
+    first = _first_scheme(request, scenario, start, alpha, log)
+    flow = NetworkFlow.of(scenario, start, first, Coordinates.of(scenario, start))
+    job = Job(flow, stepping, alpha, until, None if valid is True else valid, progress=has_bar)
+    with _waiting(progress) as shown:
+        trajectory, used = _integrated(job, flow, request, shown)
+
+    settings = as_used(stepping, request, used)
+    alpha = trajectory.over_time["times"]
+    curve = labelled(trajectory, alpha=alpha, **given, until=until, settings=settings)
+    errors = Errors(**trajectory.errors)
     warn_of_lost_seed(scenario, start, curve.final)
-    if has_tables(scenario) and inputs.concrete(curve.status) in (
-        Status.SUCCESS,
-        Status.INACCURATE,
-    ):
+    if has_tables(scenario) and inputs.concrete(curve.status) in _ENDED_WELL:
         warn_beyond_tables(scenario, curve.Q, curve.bias)
     if log:
         log.attach(curve.status, errors, used)
         return curve
-    return _reported(curve, errors, request, used, throw)
+    return reported(curve, errors, request, used, throw)
 
 
-def _reported(curve: Curve, errors: Errors, request: Request, used: Scheme, throw: bool) -> Curve:
-    """Raise or warn as `curve.status` requires; under `jit` and `vmap`, at run time."""
-    if (code := inputs.concrete(curve.status)) is None:
-        # Only results pass through the check, so that using any of them triggers it.
-        results = {name: getattr(curve, name) for name in (*OVER_TIME, "final", "status")}
-        checked = raise_at_run_time(curve.status, results) if throw else results
-        return assemble(Curve, **parameters(curve) | checked)
-    if (status := Status(int(code))) == Status.SUCCESS:
-        return curve
-    cause = request.likely_cause(used, errors)
-    # The averages are always rough at the norms of a runaway, which says nothing of its cause.
-    rough = used.order is None and errors.truncation > request.promise and errors.variance < RUNAWAY
-    if status == Status.NUMERICAL_FAILURE:
-        variance = accuracy.largest_variance(curve.final.Q, curve.scenario.T) or 1.0
-        if failure := accuracy.overflow(request.activations, variance):
-            rough, cause = True, failure
-    if throw and status != Status.INACCURATE:
-        alpha, largest = inputs.concrete(curve.final.alpha), inputs.concrete(curve.final.Q.max())
-        where = f" at α = {alpha:.6g}, where Q reaches {largest:.3g}"
-        what = describe(status, where, steps=f"{curve.settings.max_steps:,} ")
-        message = f"{what}, or pass throw=False for the part that it reached."
-        raise SolveError(f"{message} {cause}" if rough else message, curve)
-    if rough or status == Status.INACCURATE:
-        warn(
-            f"This curve may be off by more than {request.promise:.0e}: its truncation_error is "
-            f"{float(errors.truncation):.1e}. {cause}",
-            AccuracyWarning,
-        )
-    return curve
+def _integrated(
+    job: Job, flow: NetworkFlow, request: Request, shown: Any
+) -> tuple[Trajectory, Scheme]:
+    """The last trajectory, and its scheme. There are three loops, one within another.
+
+    The outer one refines the averages until the curve is accurate. Each try goes in slices, so that
+    Python can report and see Ctrl-C. Each slice is one call of the compiled loop over steps. Under
+    `jit` and `vmap` no value can be read, so there is one try of one slice.
+    """
+    scheme = flow.scheme
+    while True:
+        order = getattr(scheme.eta_term, "order", None)
+        fineness = f"order {order}" if order else f"resolution {scheme.resolution}"
+        shown.note = fineness
+        for trajectory in run(replace(job, flow=flow.averaged_by(scheme))):
+            status = inputs.concrete(trajectory.status)
+            if status == Status.MAX_STEPS and inputs.is_top_level():
+                reached = float(trajectory.end)
+                last = float(job.times[-1])
+                shown.note = f"{fineness}, α = {reached:.4g} of {last:g}"
+                shown.done = reached / last
+        errors = inputs.all_concrete(Errors(**trajectory.errors))
+        if errors is None or not is_doubtful(status, errors, scheme):
+            break
+        finer = request.next_scheme(scheme, Errors(*map(float, errors)))
+        if finer == scheme:
+            break
+        scheme = finer
+    shown.done = 1
+    shown.note = ""
+    return trajectory, scheme
+
+
+def _as_times(alpha: Numbers, scenario: Scenario, start: State) -> tuple[Any, Verdict]:
+    """Also checks the schedules, up to the last time."""
+    times, valid = validation.as_times(alpha, start)
+    if not scenario._schedules():
+        return times, valid
+    with jax.ensure_compile_time_eval():
+        last = times[-1]
+    return times, inputs.all_of(valid, validation.check_schedules(scenario, start.alpha, last))
+
+
+def _first_scheme(
+    request: Request, scenario: Scenario, start: State, alpha: Any, log: FailureLog | None
+) -> Scheme:
+    """A guess, and then as much finer as an optimiser's earlier tries have shown it must be."""
+    problem = scenario, start, alpha
+    has_one_try = inputs.is_traced(problem) and inputs.all_concrete(problem) is None
+    variance = accuracy.largest_variance(start.Q, scenario.T)
+    guess = validation.scheme_for_curve(request, (scenario, start), variance, has_one_try)
+    return functools.reduce(request.next_scheme, log.earlier if log else (), guess)
+
+
+def _waiting(progress: bool | None) -> Any:
+    if not progress:
+        return waiting("solve", progress)
+    if inputs.is_top_level():
+        return waiting("solve", True, total=1, bar_format=_BAR)
+    return waiting("solve", None)  # Under a transformation, the program shows a bar of its own.

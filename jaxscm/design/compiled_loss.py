@@ -1,7 +1,7 @@
 """A user's loss as a compiled function, which reports a failed solve where it would raise.
 
 An optimiser tries points at which a run diverges or the averages are too coarse. Each evaluation
-therefore gives a `Trial` that may hold a fault; see `solver/failures.py`. If a trial with a better
+therefore gives a `Trial` that may hold a fault; see `curves/failures.py`. If a trial with a better
 loss fails only for its accuracy, the loss is compiled again with finer averages.
 """
 
@@ -22,20 +22,19 @@ from jaxscm._core.errors import Status
 from jaxscm._core.precision import dtype, full_dot
 from jaxscm._core.settings import with_default_settings
 from jaxscm.averages import Errors
-from jaxscm.solver.failures import FailureLog, active_log
+from jaxscm.curves.failures import FailureLog, active_log
 
-NOT_FINITE = "the loss or its gradient is not finite (as when a target error is not reached)"
-INACCURATE = (
-    "the averages lose accuracy (declare any kinks, raise `resolution` or the order of `method`, "
-    "or give `method` a looser tolerance)"
-)
-# These are the keys of `Optimization.rejected`, so their wording is public.
-_FAULTS = {
-    Status.INACCURATE: INACCURATE,
-    Status.DIVERGED: "the dynamics diverge",
-    Status.MAX_STEPS: "a solve uses up its max_steps",
-    Status.BAD_INPUT: "a solve gets bad input, such as a negative rate",
-    Status.NUMERICAL_FAILURE: "a solve fails numerically",
+INACCURATE = Status.INACCURATE.name
+NOT_FINITE = "NOT_FINITE"
+# What each fault of a trial means. But for the last, they are the names of statuses.
+FAULTS = {
+    INACCURATE: "the averages lose accuracy (declare any kinks, raise `resolution` or the order of "
+    "`method`, or give `method` a looser tolerance)",
+    Status.DIVERGED.name: "the dynamics diverge",
+    Status.MAX_STEPS.name: "a solve uses up its max_steps",
+    Status.BAD_INPUT.name: "a solve gets bad input, such as a negative rate",
+    Status.NUMERICAL_FAILURE.name: "a solve fails numerically",
+    NOT_FINITE: "the loss or its gradient is not finite (as when a target error is not reached)",
 }
 
 
@@ -54,7 +53,9 @@ class CompiledLoss:
         self.best = self._last = Trial(None, math.inf, None, None)
         self.faults: list[str] = []
         self.held_back = False
-        self._loss, self._log, self._is_finest = loss, FailureLog(), False
+        self._loss = loss
+        self._log = FailureLog()
+        self._is_finest = False
         self._run = _compiled(self._trace(self._log))
 
     def whole(self, params: PyTree) -> PyTree:
@@ -99,7 +100,7 @@ class CompiledLoss:
                 return Trial(params, float(loss), gradient, None if finite else NOT_FINITE)
             promising = finite and loss < self.best.loss
             if not (status == Status.INACCURATE and promising and self._refine(errors)):
-                return Trial(params, float(loss), gradient, _FAULTS[status])
+                return Trial(params, float(loss), gradient, status.name)
 
     def _refine(self, errors: Errors) -> bool:
         if self._is_finest:
@@ -108,7 +109,8 @@ class CompiledLoss:
         traced = self._trace(log)
         self._is_finest = log.schemes == self._log.schemes
         if not self._is_finest:
-            self._log, self._run = log, _compiled(traced)
+            self._log = log
+            self._run = _compiled(traced)
         return not self._is_finest
 
     def _trace(self, log: FailureLog) -> Any:

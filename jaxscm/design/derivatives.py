@@ -28,11 +28,11 @@ from jaxscm.activations.families import MAX_KNOTS, Spline
 from jaxscm.activations.named import Values
 from jaxscm.averages import accuracy
 from jaxscm.averages.quartic.choice import ClosedForm
+from jaxscm.curves.curve import Curve
+from jaxscm.curves.solve import solve
 from jaxscm.model import Scenario, State
 from jaxscm.model.paths import differentiated, with_numbers
 from jaxscm.model.validation import as_times, check_problem
-from jaxscm.solver.curve import Curve
-from jaxscm.solver.solve import solve
 
 _ROLES = {"student": ["student"], "teacher": ["teacher"], "both": ["student", "teacher"]}
 # Knots past each end of the result. The outer two of them set a spline's tails, and stay zero.

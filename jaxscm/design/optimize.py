@@ -15,7 +15,7 @@ from jaxscm._core.errors import OptimizationWarning, SolveError, warn
 from jaxscm._core.inputs import as_count, as_progress, is_traced, require_finite
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
-from jaxscm.design.compiled_loss import INACCURATE, CompiledLoss, Trial, partitioned
+from jaxscm.design.compiled_loss import FAULTS, INACCURATE, CompiledLoss, Trial, partitioned
 from jaxscm.design.optimizers import Optimizer, as_optimizer
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ class Optimization:
         params, loss: the best parameters that were met, and their loss.
         losses: the loss at the start and after each step.
         history: the parameters at the same points, with a leading axis on each trained leaf.
-        rejected: how many trial points were refused, for each reason.
+        rejected: how many trial points were refused, by the name of their `Status`, or as
+            "NOT_FINITE" for a loss or a gradient that is NaN or infinite.
     """
 
     params: Any
@@ -109,11 +110,13 @@ def optimize(
         except KeyboardInterrupt:
             _warn(descent, "it was interrupted")
     if compiled.held_back:
-        message = f"optimize may have stopped short: it refused points where {INACCURATE}."
+        message = f"optimize may have stopped short: it refused points where {FAULTS[INACCURATE]}."
         warn(message, OptimizationWarning)
     stacked = jax.tree.map(lambda *x: jnp.asarray(np.stack(x)), *(p.params for p in descent.path))
-    best, losses = compiled.best, jnp.asarray(np.array([trial.loss for trial in descent.path]))
-    history, rejected = compiled.whole(stacked), dict(collections.Counter(compiled.faults))
+    best = compiled.best
+    losses = jnp.asarray(np.array([trial.loss for trial in descent.path]))
+    history = compiled.whole(stacked)
+    rejected = dict(collections.Counter(compiled.faults))
     return Optimization(compiled.whole(best.params), best.loss, losses, history, rejected)
 
 
@@ -121,7 +124,7 @@ class _Descent:
     def __init__(self, compiled: CompiledLoss, optimizer: Optimizer) -> None:
         self.path: list[Trial] = [compiled.at(compiled.first)]
         if fault := self.path[0].fault:
-            raise SolveError(f"optimize cannot start: at the given params, {fault}.")
+            raise SolveError(f"optimize cannot start: at the given params, {FAULTS[fault]}.")
         self.stalled = 0
         self._compiled_loss, self._value = compiled, compiled.value_function()
         self._optimizer = optimizer
@@ -140,7 +143,7 @@ class _Descent:
         while (point := self._try(here, updates)).fault:
             self._fraction /= 2
             if self._fraction < _SHORTEST:
-                _warn(self, f"however short the next step, {point.fault}")
+                _warn(self, f"however short the next step, {FAULTS[point.fault]}")
                 return False
         self._fraction = min(2 * self._fraction, 1)
         self.stalled = self.stalled + 1 if self._compiled_loss.best is best else 0

@@ -3,53 +3,49 @@
 The state is a head, which holds the summed overlaps and all else, and the overlaps y_c of each
 band. A band's rates depend on its own y_c, through a small block D_c, and on the head, through U_c.
 So x_c = (σ − D_c)⁻¹ (r_c + U_c x_head), which leaves a system as small as the head: its Schur
-complement. It serves only to converge iterations and to estimate errors, so it has no derivative.
+complement.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact
 
 from jaxscm._core.linalg import inverses
-from jaxscm._core.precision import FULL, Scalar
-from jaxscm.model.system import Rows, Slow, System
-
-_MOST_WORK = 3e9  # Bands × m³, as for 100 bands and K = M = 12.
+from jaxscm._core.precision import FULL
+from jaxscm.flow.coordinates import Coordinates, Rows
 
 
-def is_worth_solving(system: System, y: Rows) -> bool:
-    m = len(y) * (len(y) + len(system.scenario.T))
-    return 0 < system.band_count * m**3 <= _MOST_WORK
-
-
-class Resolvent(NamedTuple):
+class BandedResolvent(eqx.Module):
     """For several shifts σ. A band has m numbers, and the head has n; the first m are its sums."""
 
+    coordinates: Coordinates = eqx.field(static=True)
     shifts: Inexact[Array, " shifts"]
     blocks: Inexact[Array, "m m shifts bands"]  # (σ − D_c)⁻¹
     coupling: Inexact[Array, "m n shifts bands"]  # (σ − D_c)⁻¹ U_c
     head: Inexact[Array, "n n shifts"]  # The inverse of the Schur complement.
 
-    @staticmethod
-    @jax.jit
-    def at(system: System, t: Scalar, y: Rows, slow: Slow | None, shifts: Array) -> "Resolvent":
-        system, t, y, slow, shifts = jax.lax.stop_gradient((system, t, y, slow, shifts))
-        head, bands = _split(system, y)
-        m, n = len(bands), len(head)
+    @classmethod
+    def of(
+        cls, rates: Callable[[Rows, Rows], Rows], coordinates: Coordinates, y: Rows, shifts: Array
+    ) -> "BandedResolvent":
+        """At y. `rates` takes the columns of the head, and those of the bands."""
+        head, bands = coordinates.by_band(y)
+        m = len(bands)
+        n = len(head)
 
-        def rates(head: Array, bands: Array) -> tuple[Array, Array]:
-            parts = _columns(len(y), head, bands)
-            return _split(system, system.rates_by_part(t, *parts, y, slow))
+        def split_rates(head: Array, bands: Array) -> tuple[Array, Array]:
+            return coordinates.by_band(rates(*coordinates.by_unit(head, bands)))
 
         def by_head(change: Array) -> tuple[Array, Array]:
-            return jax.jvp(lambda x: rates(x, bands), [head], [change])[1]
+            return jax.jvp(lambda x: split_rates(x, bands), [head], [change])[1]
 
         def by_bands(change: Array) -> Array:
             """No band sees another, so one change in all of them gives a column of each block."""
             same = jnp.broadcast_to(change[:, None], bands.shape)
-            return jax.jvp(lambda x: rates(head, x)[1], [bands], [same])[1]
+            return jax.jvp(lambda x: split_rates(head, x)[1], [bands], [same])[1]
 
         H, U = jax.vmap(by_head, out_axes=1)(jnp.eye(n))
         D = jax.vmap(by_bands, out_axes=1)(jnp.eye(m))
@@ -57,29 +53,18 @@ class Resolvent(NamedTuple):
         coupling = _product(blocks, U[:, :, None])
         # The sums' rates are the sums of the bands' rates, so their rows need no D_c.
         rows = jnp.concatenate([shifts * coupling.sum(axis=-1), H[m:, :, None] + 0 * shifts])
-        return Resolvent(shifts, blocks, coupling, inverses(jnp.eye(n)[..., None] * shifts - rows))
+        complement = jnp.eye(n)[..., None] * shifts - rows
+        return cls(coordinates, shifts, blocks, coupling, inverses(complement))
 
-    def solve(self, system: System, r: Inexact[Array, "shifts K columns"]) -> Array:
-        K, m = r.shape[1], len(self.blocks)
-        head, bands = jax.vmap(lambda x: _split(system, x), out_axes=1)(r)
+    def solve(self, r: Inexact[Array, "shifts K columns"]) -> Inexact[Array, "shifts K columns"]:
+        m = len(self.blocks)
+        head, bands = jax.vmap(self.coordinates.by_band, out_axes=1)(r)
         alone = _product(self.blocks, bands[:, None])[:, 0]
         sums = self.shifts * alone.sum(axis=-1) - bands.sum(axis=-1)
         head = _product(self.head, jnp.concatenate([head[:m] + sums, head[m:]])[:, None])
         bands = alone + _product(self.coupling, head[..., None])[:, 0]
-        return jax.vmap(lambda *x: jnp.hstack(_columns(K, *x)), 1)(head[:, 0], bands)
-
-
-def _split(system: System, y: Array) -> tuple[Array, Array]:
-    """The head as a vector, and the bands as an array with the bands last."""
-    columns = system.head_columns(y)
-    bands = y[:, columns:].reshape(len(y), -1, system.band_count).swapaxes(0, 1)
-    return y[:, :columns].T.ravel(), bands.reshape(-1, system.band_count)
-
-
-def _columns(K: int, head: Array, bands: Array) -> tuple[Array, Array]:
-    """The inverse of `_split`."""
-    by_unit = bands.reshape(-1, K, bands.shape[-1]).swapaxes(0, 1)
-    return head.reshape(-1, K).T, by_unit.reshape(K, -1)
+        columns = jax.vmap(self.coordinates.by_unit, in_axes=1)(head[:, 0], bands)
+        return jnp.concatenate(columns, axis=-1)
 
 
 def _product(a: Inexact[Array, "i j ..."], b: Inexact[Array, "j k ..."]) -> Array:

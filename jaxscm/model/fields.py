@@ -5,13 +5,13 @@ in a plot. All of that is derived from one declaration, such as
 
     weight_decay: Rate = rate(r"\\gamma", "The decay rate of the first layer.", term=WeightDecay)
 
-so no other file lists the fields. In `dims`, i and k run over the student's units, n and m
-over the teacher's, and c over the bands of the inputs.
+In `dims`, i and k run over the student's units, n and m over the teacher's, and c over the bands
+of the inputs.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
@@ -30,6 +30,17 @@ from jaxscm.schedules.custom import as_rate
 
 Rate = Scalar | AbstractSchedule
 Dims = tuple[str, ...]
+
+# The fields that each stored format had. Files and stores depend on these lists, which never grow.
+VERSION_1 = (
+    *("student", "teacher", "T", "eta", "small_eta", "noise_std", "weight_decay", "drift", "eta_v"),
+    *("teacher_v", "Q", "R", "v", "alpha"),
+)
+VERSION_2 = (
+    *VERSION_1,
+    *("teacher_bias", "eta_bias", "dropout", "feedback", "spherical", "inputs", "surrogate"),
+    *("terms", "bias", "extra", "Q_bands", "R_bands"),
+)
 
 REQUIRED = dataclasses.MISSING
 _PARTS = [(), ["a number"], ["a row", "a column"], ["a matrix", "a row", "a column"]]
@@ -188,6 +199,18 @@ class Declared(eqx.Module):
 
     def _items(self) -> list[tuple[str, Field, Any]]:
         return [(name, field, getattr(self, name)) for name, field in declared(type(self)).items()]
+
+    def _stored(self, always: Collection[str] = VERSION_1) -> dict[str, Any]:
+        """The fields that files and digests hold.
+
+        One that is not among `always` is left out while it has its default. So adding a field
+        changes no file and no store's identity.
+        """
+        return {
+            name: value
+            for name, field, value in self._items()
+            if name in always or not field.is_default(value)
+        }
 
     def _with(self, **changes: object) -> Self:
         """A copy with computed values, which are neither converted nor checked."""

@@ -53,13 +53,12 @@ def generalization_error(
     state: State,
     *,
     order: int | None = None,
-    method: Method | str | None = None,
     resolution: int | None = None,
 ) -> Float[Array, ""]:
     """ε_g = ⟨Δ²⟩/2, without the noise floor. The options are those of `solve`."""
     valid = check_problem(scenario, state)
     scenario, state = as_computed(scenario, state)
-    request = as_request(scenario, state, order, method, resolution, eta_term=False)
+    request = as_request(scenario, state, order, None, resolution, eta_term=False)
     return _evaluate(_eps_g, scenario, state, request, valid)
 
 

@@ -4,7 +4,8 @@ To add a rate, write its term and declare its field here. Files, sweeps, flags a
 it, and each analysis refuses it until it lists it.
 """
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +50,7 @@ class LabelNoise(Term):
     """Noise ζ on each label averages out of the gradient, but adds to its square."""
 
     std: Scalar
-    _keeps_v: ClassVar[bool] = True
+    _moves = ()
 
     def rates(self, rates: State, now: Context) -> State:
         return rates.plus(Q=self.std**2 * jnp.outer(now.eta, now.eta) * now.noise_gain)
@@ -64,7 +65,7 @@ class LabelNoise(Term):
 class WeightDecay(_RateTerm):
     """w_i ← w_i − γ w_i/d."""
 
-    _keeps_v: ClassVar[bool] = True
+    _moves = ()
 
     def rates(self, rates: State, now: Context) -> State:
         return rates.plus(Q=-2 * self.rate * now.state.Q, R=-self.rate * now.state.R)
@@ -76,7 +77,7 @@ class WeightDecay(_RateTerm):
 class Drift(_RateTerm):
     """The teacher is a fixed mixture of orthonormal vectors, which walk at random. That keeps T."""
 
-    _keeps_v: ClassVar[bool] = True
+    _moves = ()
 
     def rates(self, rates: State, now: Context) -> State:
         return rates.plus(R=-self.rate * now.state.R)
@@ -98,6 +99,8 @@ class Drift(_RateTerm):
 class SecondLayer(_RateTerm):
     """v_i ← v_i + η_v g(x_i) (Δ + ζ)/d."""
 
+    _moves = ("v",)
+
     def rates(self, rates: State, now: Context) -> State:
         return rates.plus(v=self.rate * now.hidden_error)
 
@@ -108,7 +111,7 @@ class SecondLayer(_RateTerm):
 class BiasLayer(_RateTerm):
     """b_i ← b_i + η_b δ_i/d."""
 
-    _keeps_v: ClassVar[bool] = True
+    _moves = ("bias",)
 
     def rates(self, rates: State, now: Context) -> State:
         assert now.delta is not None
@@ -122,7 +125,7 @@ class Dropout(Term):
     """It changes δ itself, so its part of the equations is in the averages."""
 
     probability: Scalar
-    _keeps_v: ClassVar[bool] = True
+    _moves = ()
 
     def rates(self, rates: State, now: Context) -> State:
         return rates
@@ -234,6 +237,16 @@ class Scenario(fields.Declared):
             if field.term and value is not OFF and not (switched_on and field.is_default(value))
         }
         return built_in | {f"terms.{name}": term for name, term in self.terms.items()}
+
+    def _moved_parts(self, varied: Collection[str]) -> set[str]:
+        """The parts of the state that SGD or a term changes. Fields in `varied` count as on."""
+        moved = {"Q", "R"}
+        for name, field, value in self._items():
+            if field.term and field.term._moves and (name in varied or not field.is_default(value)):
+                moved.update(field.term._moves)
+        for term in self.terms.values():
+            moved.update(term._moves)
+        return moved
 
     def _schedules(self) -> dict[str, AbstractSchedule]:
         """By their paths, such as "eta"."""

@@ -79,20 +79,23 @@ def _lost_seed(scenario: Scenario, start: State, final: State) -> str | None:
 
 
 def overlaps_and_weights(scenario: Scenario, state: State) -> np.ndarray | None:
-    """C, with more columns for the second layer and for whatever else tells units apart."""
-    rates = scenario.eta if scenario._rates_per_unit() else None
-    if isinstance(rates, tuple):  # Schedules, which are taken to differ.
-        rates = np.arange(len(rates))
-    others = [rates, state.bias, scenario.feedback, scenario.teacher_bias]
-    if (own := all_concrete(others)) is None:
-        return None
-    known = all_concrete((state.Q, state.R, scenario.T, state.v, scenario._teacher_weights()))
+    """C, with a further column for each field that has a number for each unit. None if traced."""
+    K, M = state.R.shape
+    scenario = scenario._with(teacher_v=scenario._teacher_weights())
+    if isinstance(scenario.eta, tuple):  # Schedules, which are taken to differ.
+        scenario = scenario._with(eta=np.arange(K))
+    places = {("i",): (0, M), ("n",): (K, 0)}  # The zeros before and after such a field's numbers.
+    found = [
+        (places[field.dims], value)
+        for _, field, value in scenario._items() + state._items()
+        if field.dims in places and getattr(value, "ndim", 0) == 1
+    ]
+    known = all_concrete([state.Q, state.R, scenario.T, *(value for _, value in found)])
     if known is None:
         return None
-    Q, R, T, v, u = known
-    places = [(0, len(u))] * 3 + [(len(v), 0)]
-    more = [np.pad(x, place) for x, place in zip(own, places, strict=True) if x is not None]
-    return np.column_stack([covariance(Q, R, T, np), np.concatenate([v, u]), *more])
+    Q, R, T, *numbers = known
+    columns = (np.pad(x, place) for (place, _), x in zip(found, numbers, strict=True))
+    return np.column_stack([covariance(Q, R, T, np), *columns])
 
 
 def _similar_pairs(units: np.ndarray, K: int, within: float) -> tuple[np.ndarray, np.ndarray]:

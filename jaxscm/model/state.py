@@ -97,8 +97,11 @@ class State(fields.Declared, Additive):
         return self._with(Q=symmetric(self.Q))
 
 
+# The fields whose first axis runs over the student's units, and over the bands of the inputs.
+PER_UNIT = tuple(name for name, x in fields.declared(State).items() if x.dims[:1] == ("i",))
+PER_BAND = tuple(name for name, x in fields.declared(State).items() if x.dims[:1] == ("c",))
 # What a curve holds at each of its times, under the same names.
-EVOLVING = tuple(x for x in fields.declared(State) if x not in ("alpha", "Q_bands", "R_bands"))
+EVOLVING = tuple(x for x in fields.declared(State) if x not in ("alpha", *PER_BAND))
 
 
 def unchecked_state(Q: Any, R: Any, v: Any, alpha: Any, **others: Any) -> State:
@@ -110,6 +113,11 @@ def covariance(Q: Any, R: Any, T: Any, xp: ModuleType = jnp) -> Float[Array, "L 
     """C = [[Q, R], [Rᵀ, T]]."""
     rows = xp.concatenate([Q, R], axis=-1), xp.concatenate([R.mT, T], axis=-1)
     return xp.concatenate(rows, axis=-2)
+
+
+def student_blocks(C: Any, K: int) -> tuple[Any, Any]:
+    """Q and R from C, or from its first K rows. It may have leading axes."""
+    return C[..., :K, :K], C[..., :K, K:]
 
 
 def symmetric(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:

@@ -5,9 +5,15 @@ return the old result after that variable has changed, and a store would resume 
 term. So each call traces the terms again, and a digest of the trace joins the key of the program.
 
 The averages are stand-ins here. That is quick, and keeps our own methods out of the digest.
+
+Stores hold that digest, so the trace is part of the stored format. Its arguments are the fields of
+format version 2, and a later field only if it is in use. A further stand-in must be a NumPy
+constant, which leaves no mark on the trace of a term that does not read it.
 """
 
+import collections
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +27,7 @@ from jaxscm._core.precision import dtype
 from jaxscm._core.tracing import operations
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.pair import Moments
+from jaxscm.model.fields import VERSION_2
 from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import State, unchecked_state
 from jaxscm.model.terms import Context, applied, blaming
@@ -36,10 +43,13 @@ def checked_terms(scenario: Scenario, start: State) -> str:
     C = vectors[:K] @ vectors.T
     state = unchecked_state(C[:, :K], C[:, K:], 1 + vectors[:K, 0], 1.0, extra=start.extra)
     state = state._with(bias=None if start.bias is None else vectors[:K, 1])
-    arguments = jax.tree.map(_typical, (scenario, state))
+    fields = collections.OrderedDict(  # JAX would sort a plain dict.
+        (name, x) for name, x in scenario._stored(VERSION_2).items() if not isinstance(x, bool)
+    )
+    arguments = jax.tree.map(_typical, (fields, state))
     digests = []
     for name in scenario.terms:
-        traced = jax.make_jaxpr(functools.partial(_trial, name))(*arguments)
+        traced = jax.make_jaxpr(functools.partial(_trial, name, scenario))(*arguments)
         with blaming(name, "rates"), jax.ensure_compile_time_eval():
             digests.append(digest_of(traced))
             if any(eqn.primitive.name == "custom_vjp_call" for eqn in operations(traced)):
@@ -59,19 +69,41 @@ def _typical(leaf: ArrayLike) -> np.ndarray:
     return np.where(value == 0, 0.6, value).astype(dtype()) if value.dtype.kind == "f" else value
 
 
-def _trial(name: str, scenario: Scenario, state: State) -> tuple[Array, ...]:
+def _trial(
+    name: str, scenario: Scenario, fields: dict[str, Any], state: State
+) -> tuple[Array, ...]:
     """dQ/dα and dα/dα, and then all else that the term computes for a solver."""
-    own, present = scenario._own_state(state), scenario._at(state.alpha)
-    state, term = state._with(extra={key: x + 0.3 for key, x in own.items()}), present.terms[name]
-    Q, R, v = state.Q, state.R, state.v
-    averages = v[0] / 7, None if state.bias is None else v / 5, Q * v, R + 1, Q + 1, Q + 3, Q + 2
-    now = Context(present, state, present.eta, *averages, v / 3, _stand_in, (Q, R), None)
+    scenario = scenario._with(**fields)
+    own = scenario._own_state(state)
+    present = scenario._at(state.alpha)
+    term = present.terms[name]
+    state = state._with(extra={key: x + 0.3 for key, x in own.items()})
+    now = _stand_in_context(present, state)
     rates = applied(name, term, "rates", state._with(alpha=jnp.ones(())), now)
     with blaming(name, "speed"):
         return rates.Q, rates.alpha, jnp.max(term.speed()), *jax.tree.leaves((rates, own))
 
 
-def _stand_in(
+def _stand_in_context(present: Scenario, state: State) -> Context:
+    return Context(
+        present,
+        state,
+        present.eta,
+        eps_g=state.v[0] / 7,
+        delta=None if state.bias is None else state.v / 5,
+        delta_x=state.Q * state.v,
+        delta_y=state.R + 1,
+        delta_delta=state.Q + 1,
+        noise_gain=state.Q + 3,
+        slopes=state.Q + 2,
+        hidden_error=state.v / 3,
+        _moments=_stand_in_moments,
+        _overlaps=(state.Q, state.R),
+        _response=None,
+    )
+
+
+def _stand_in_moments(
     f: AbstractActivation, g: AbstractActivation, rows: Array, columns: Array, overlaps: Array
 ) -> Moments:
     """No averages, but with their shapes and symmetries, and a trace that holds f and g."""

@@ -21,7 +21,7 @@ from jaxscm._core.modules import Additive, as_call, assemble, path_text
 from jaxscm._core.precision import Scalar, full_dot
 from jaxscm.activations.custom import ActivationLike, as_activation
 from jaxscm.averages.pair import Moments
-from jaxscm.model.state import State, as_extra
+from jaxscm.model.state import PER_UNIT, State, as_extra
 
 if TYPE_CHECKING:
     from jaxscm.model.scenario import Scenario
@@ -201,7 +201,8 @@ class Term(eqx.Module):
     """Set it to True to allow inputs with a `Spectrum`. `rates` is then also called for each band,
     with that band's Q, R and averages of δ, and must be linear in those."""
 
-    _keeps_v: ClassVar[bool] = False  # If all terms do, v is left out of the integration.
+    # The parts of the state that it may change, beside Q, R and its own.
+    _moves: ClassVar[tuple[str, ...]] = PER_UNIT
 
     def init(self, start: State) -> Mapping[str, ArrayLike]:
         """The first values of the term's own state, by name. A start's `extra` overrides them."""

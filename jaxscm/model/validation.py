@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -175,14 +175,6 @@ def require_only(
     return inputs.all_of(*verdicts)
 
 
-def moves_v(scenario: Scenario, varied: Collection[str] = ()) -> bool:
-    """Whether any term that is on changes v. The fields in `varied` count as on."""
-    fields = ((name, x) for name, x in declared(Scenario).items() if x.term and not x.term._keeps_v)
-    return bool(scenario.terms) or any(
-        name in varied or not field.is_default(getattr(scenario, name)) for name, field in fields
-    )
-
-
 def require_small_result(states: int, start: State) -> None:
     if (numbers := states * (start.Q.size + start.R.size)) > MAX_OUTPUT_NUMBERS:
         raise ValueError(
@@ -221,14 +213,20 @@ def as_error_level(name: str, value: object) -> tuple[Scalar | None, Verdict]:
 
 
 def as_request(
-    scenario: Scenario, state: State, *options: object, eta_term: bool = True
+    scenario: Scenario,
+    state: State,
+    order: object,
+    method: object,
+    resolution: object,
+    eta_term: bool = True,
 ) -> Request:
-    """`options` are `order`, `method` and `resolution`. The η² term is needed only for rates."""
-    (order, method, resolution), (K, M) = options, state.R.shape
-    g, given = scenario._activations(), as_method(method)
+    """The η² term is needed only for rates."""
+    K, M = state.R.shape
+    g = scenario._activations()
+    given = as_method(method)
     chosen = choose(given, g[:-1], g[-1:], K + M) if eta_term and not scenario.small_eta else None
-    limits, terms = (as_order(order), as_resolution(resolution)), checked_terms(scenario, state)
-    return Request(g, *limits, chosen, (K, M), terms=terms)
+    terms = checked_terms(scenario, state)
+    return Request(g, as_order(order), as_resolution(resolution), chosen, (K, M), terms=terms)
 
 
 def scheme_for_curve(

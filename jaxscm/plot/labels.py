@@ -9,11 +9,11 @@ import jax
 from jaxscm._core.inputs import show
 from jaxscm.activations import Measured, Slope
 from jaxscm.activations.named import NamedActivation
+from jaxscm.curves.curve import Curve
 from jaxscm.model.fields import Field
 from jaxscm.results.layout import FIELDS
 from jaxscm.results.result import Result, Simulation, require_single
 from jaxscm.schedules.named import NamedSchedule
-from jaxscm.solver.curve import Curve
 
 Results = Result | Sequence[Result] | Mapping[Any, Result]
 Labelled = list[tuple[str | None, Result]]

@@ -12,23 +12,18 @@ from jaxscm._core.inputs import is_traced
 from jaxscm._core.lazy import xarray
 from jaxscm._core.modules import assemble
 from jaxscm._core.settings import with_default_settings
-from jaxscm.activations import Activation, Measured, Slope
+from jaxscm.activations import Activation
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages import as_method, to_text
+from jaxscm.curves.curve import Curve
+from jaxscm.curves.options import Options
 from jaxscm.model import Scenario, State, declared
 from jaxscm.results import layout
-from jaxscm.results.records import (
-    VERSION_1,
-    StoredActivation,
-    from_record,
-    stored_fields,
-    to_record,
-)
+from jaxscm.results.records import StoredActivation, from_record, to_record
 from jaxscm.results.result import Result, Simulation, SimulationSettings, require_single
 from jaxscm.results.stamp import descriptions, stamped
 from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.named import NamedSchedule
-from jaxscm.solver.curve import Curve, Settings
 
 _FORMATS: dict[str, type[Result]] = {"jaxscm.curve": Curve, "jaxscm.simulation": Simulation}
 # The records that have an attribute of their own. The attribute `scenario` holds all others.
@@ -45,19 +40,14 @@ def to_dataset(result: Result | Function) -> "xarray.Dataset":
     if np.any(result.status == Status.BAD_INPUT):
         raise ValueError("This curve has status BAD_INPUT and holds no result; fix the input.")
     name = next(name for name, kind in _FORMATS.items() if isinstance(result, kind))
-    batch, numbers = ("run",) * isinstance(result, Simulation), layout.problem(result.scenario)
+    batch = ("run",) if isinstance(result, Simulation) else ()
     arrays: dict[str, Any] = layout.over_time(result, batch) | layout.outcome(result, batch)
-    arrays |= numbers | layout.arrays_of(result.start, (), "start_")
+    arrays |= layout.problem(result.scenario) | layout.arrays_of(result.start, (), "start_")
     arrays["alpha"] = ("alpha",), result.alpha
     if isinstance(result, Simulation):
         arrays["key"] = ("word",), result.key
-    described = _described(result)
-    # A result that version 1 can hold is written as that, so that older releases open it too.
-    stated = (name for x in (result.scenario, result.start) for name, _, _ in stored_fields(x))
-    is_newer = bool("scenario" in described or result.extra or {*stated} - {*VERSION_1})
-    is_newer = is_newer or _holds(result.scenario, Measured) or result.scenario._rates_per_unit()
     variables = {name: (dims, np.asarray(x)) for name, (dims, x) in arrays.items()}
-    return stamped(name, variables, described, version=2 if is_newer else 1)
+    return stamped(name, variables, _described(result))
 
 
 def _described(result: Result) -> dict[str, Any]:
@@ -66,7 +56,7 @@ def _described(result: Result) -> dict[str, Any]:
     if isinstance(result, Curve) and result.method is not None:
         settings["method"] = to_text(result.method)
     described: dict[str, Any] = {"settings": settings}
-    for name, _, value in stored_fields(result.scenario):
+    for name, value in result.scenario._stored().items():
         if value is not None and not hasattr(value, "shape"):
             home = described if name in _ATTRIBUTES else described.setdefault("scenario", {})
             home[_ATTRIBUTES.get(name, name)] = to_record(value, span)
@@ -90,7 +80,9 @@ def from_dataset(dataset: "xarray.Dataset") -> Result | Function:
         extra = {name.removeprefix(f"{prefix}extra_"): unread.pop(name) for name in own}
         return found | {"extra": extra} if "extra" in names else found
 
-    arrays, start, final = read(kind), read(State, "start_"), read(State, "final_")
+    arrays = read(kind)
+    start = read(State, "start_")
+    final = read(State, "final_")
     records = {name: described[key] for name, key in _ATTRIBUTES.items() if key in described}
     fields = read(Scenario) | from_record(records | described.get("scenario", {}))
     for name in [*unread, *fields.keys() - declared(Scenario).keys()]:
@@ -98,10 +90,11 @@ def from_dataset(dataset: "xarray.Dataset") -> Result | Function:
     options = described["settings"]
     if kind is Curve:
         method = as_method(options.get("method"))
-        arrays = {"until": None, "settings": Settings(**options | {"method": method})} | arrays
+        arrays = {"until": None, "settings": Options(**options | {"method": method})} | arrays
     else:
         arrays["settings"] = SimulationSettings(**options)
-    first, arrays = State(**start), {"bias": jnp.zeros_like(arrays["v"])} | arrays
+    first = State(**start)
+    arrays = {"bias": jnp.zeros_like(arrays["v"])} | arrays
     final = {"bias": None} | final
     return assemble(
         kind, **arrays, scenario=Scenario(**fields), start=first, final=first._with(**final)
@@ -125,7 +118,7 @@ def table(function: Function) -> dict[str, np.ndarray]:
 
 
 def _of_function(function: Function) -> "xarray.Dataset":
-    if _holds(function, Activation | StoredActivation):
+    if _holds_code(function):
         raise ValueError(
             f"The activation {function.name!r} holds your own function, and files hold no code; "
             "save jaxscm.trainable.spline(g, knots=65) instead, or export a .csv."
@@ -135,11 +128,11 @@ def _of_function(function: Function) -> "xarray.Dataset":
     # An optimiser bypasses the constructor's checks, and what fails them would not load.
     from_record(record := to_record(function, (0, points[-1])))
     kind = "activation" if isinstance(function, AbstractActivation) else "schedule"
-    return stamped(
-        f"jaxscm.{kind}", variables, {kind: record}, 1 + _holds(function, Slope | Measured)
-    )
+    return stamped(f"jaxscm.{kind}", variables, {kind: record})
 
 
-def _holds(function: Function | Scenario, kind: Any) -> bool:
-    parts = jax.tree.leaves(function, lambda x: isinstance(x, kind))
-    return any(isinstance(x, kind) for x in parts)
+def _holds_code(function: Function) -> bool:
+    def is_code(part: object) -> bool:
+        return isinstance(part, Activation | StoredActivation)
+
+    return any(map(is_code, jax.tree.leaves(function, is_code)))

@@ -101,7 +101,7 @@ def is_equilibrium(value: Any) -> bool:
 def as_dataset(
     kind: str, variables: Mapping[str, Any], scenario: Scenario | None, coordinates: Any = None
 ) -> "xarray.Dataset":
-    attributes = header(FORMAT, 2) | {"kind": kind}
+    attributes = header(FORMAT) | {"kind": kind}
     if scenario is not None:
         problem = {
             name: getattr(scenario, name) for name in ("student", "teacher", "T", "teacher_v")

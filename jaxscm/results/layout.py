@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from jaxscm.model import EVOLVING, Scenario, State, declared
 from jaxscm.model.fields import Dims, axes_of
-from jaxscm.results.records import stored_fields
 from jaxscm.results.result import Result
 
 FIELDS = declared(Scenario) | declared(State)
@@ -66,6 +65,5 @@ def outcome(result: Result, batch: Dims = ()) -> dict[str, LabelledArray]:
 
 def problem(scenario: Scenario) -> dict[str, LabelledArray]:
     """The fields that are arrays. The others are stored as records."""
-    fields = stored_fields(scenario)
-    arrays = {name: x for name, _, x in fields if hasattr(x, "shape")}
+    arrays = {name: x for name, x in scenario._stored().items() if hasattr(x, "shape")}
     return {name: LabelledArray(dims_of(name, x.ndim), x) for name, x in arrays.items()}

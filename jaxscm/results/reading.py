@@ -9,9 +9,9 @@ from jaxtyping import Float
 
 from jaxscm._core.inputs import as_flag, as_positive, is_traced
 from jaxscm._core.lazy import xarray
+from jaxscm.curves.curve import Curve
 from jaxscm.results import layout
 from jaxscm.results.result import Result, Simulation
-from jaxscm.solver.curve import Curve
 
 Series = Float[np.ndarray, " time"]
 

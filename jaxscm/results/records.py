@@ -17,25 +17,14 @@ from jaxscm._core.modules import parameters
 from jaxscm.activations import Measured, Mixture, Slope
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.named import NamedActivation
-from jaxscm.model.fields import Declared, Field
 from jaxscm.model.spectrum import Spectrum
 from jaxscm.model.terms import Term
 from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.named import NamedSchedule
 
-# Format version 1 has these fields even at their defaults. Any later field is then left out, so
-# that adding one changes no file and no store's digest.
-VERSION_1 = (
-    *("student", "teacher", "T", "eta", "small_eta", "noise_std", "weight_decay", "drift", "eta_v"),
-    *("teacher_v", "Q", "R", "v", "alpha"),
-)
 _BUILT_IN = {
     name: vars(module)[name] for module in (activations, schedules) for name in module.__all__
 } | {"Spectrum": Spectrum}
-
-
-def stored_fields(owner: Declared) -> list[tuple[str, Field, Any]]:
-    return [x for x in owner._items() if x[0] in VERSION_1 or not x[1].is_default(x[2])]
 
 
 class Placeholder(eqx.Module):

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxscm._core.errors import Status
 from jaxscm._core.inputs import all_concrete
+from jaxscm.curves.curve import Curve
 from jaxscm.model import Scenario, State
-from jaxscm.solver.curve import Curve
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Simulation(eqx.Module):
     Q: Float[Array, "runs time K K"]
     R: Float[Array, "runs time K M"]
     v: Float[Array, "runs time K"]
+    bias: Float[Array, "runs time K"]
+    extra: dict[str, Float[Array, "runs time ..."]]
     eps_g: Float[Array, "runs time"]
     final: State
     status: Int[Array, " runs"]
@@ -47,14 +49,13 @@ class Simulation(eqx.Module):
     start: State
     key: UInt32[Array, " 2"]
     settings: SimulationSettings = eqx.field(static=True)
-    extra: dict[str, Float[Array, "runs time ..."]] = eqx.field(default_factory=dict)
-    bias: Float[Array, "runs time K"] = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         known = all_concrete((self.alpha, self.eps_g, self.status))
         if known is None or np.ndim(self.R) != 4:
             return f"Simulation(traced or changed, R of shape {np.shape(self.R)})"
-        (alpha, eps_g, status), (runs, times, K, M) = known, self.R.shape
+        alpha, eps_g, status = known
+        runs, times, K, M = self.R.shape
         mean = eps_g.mean(axis=0)
         diverged = np.sum(status != Status.SUCCESS)
         outcome = f"{diverged} diverged" if diverged else f"mean ε_g {mean[0]:.3g} → {mean[-1]:.3g}"

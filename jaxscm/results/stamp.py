@@ -11,7 +11,7 @@ from jaxscm._core.lazy import xarray
 from jaxscm._version import __version__
 from jaxscm.results.netcdf import blocks
 
-FORMAT_VERSION = 2  # The newest that can be read.
+FORMAT_VERSION = 2  # The one that is written. All earlier ones are read too.
 
 # The attributes that hold JSON, in the order in which the checksum reads them.
 _DESCRIPTIONS = (
@@ -20,16 +20,12 @@ _DESCRIPTIONS = (
 )
 
 
-def header(name: str, version: int = 1) -> dict[str, Any]:
-    return {"format": name, "format_version": version, "jaxscm_version": __version__}
+def header(name: str) -> dict[str, Any]:
+    return {"format": name, "format_version": FORMAT_VERSION, "jaxscm_version": __version__}
 
 
-def stamped(
-    name: str, variables: dict[str, Any], described: dict[str, Any], version: int = 1
-) -> "xarray.Dataset":
-    attributes = header(name, version) | {
-        key: json.dumps(value) for key, value in described.items()
-    }
+def stamped(name: str, variables: dict[str, Any], described: dict[str, Any]) -> "xarray.Dataset":
+    attributes = header(name) | {key: json.dumps(value) for key, value in described.items()}
     return with_checksum(xarray.Dataset(variables, attrs=attributes))
 
 

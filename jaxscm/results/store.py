@@ -8,7 +8,7 @@ import io
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,25 +27,23 @@ _ABOUT = "about.json"
 
 class Store(Chunked):
     def __init__(self, folder: Path, table: Table, identity: dict[str, str]) -> None:
-        self.folder, self.table, self.identity, self.done = folder, table, identity, set()
+        self.folder = folder
+        self.table = table
+        self.identity = identity
+        self.done = set()
 
     @classmethod
-    def resumed(cls, path: PathLike, table: Table, identities: Iterator[dict[str, str]]) -> "Store":
-        """The store for this sweep, which need not exist yet. Nothing is written before `begin`.
-
-        A new store gets the first of the `identities`. An older one may have another.
-        """
+    def resumed(cls, path: PathLike, table: Table, identity: dict[str, str]) -> "Store":
+        """The store for this sweep, which need not exist yet. Nothing is written before `begin`."""
         if not isinstance(path, str | os.PathLike) or not str(path):
             raise ValueError(f"store must be the path of a folder, got {path!r}.")
-        store = cls(Path(path).expanduser().resolve(), table, next(identities))
+        store = cls(Path(path).expanduser().resolve(), table, identity)
         if store.folder.exists() and not store.folder.is_dir():
             raise ValueError(f"The store {path} is a file; give a new folder, or a sweep's.")
         if (about := _about(store.folder)) is None:
             if any(not file.name.startswith(".") for file in store.folder.glob("*")):
                 raise ValueError(f"{path} holds other files and no sweep; give a new folder.")
             return store
-        if about["identity"] != store.identity and about["identity"] in identities:
-            store.identity = about["identity"]
         store._require_the_same(about)
         store.chunk_size = about["chunk_size"]
         store.done = {chunk for chunk in store.missing() if store._is_intact(chunk)}

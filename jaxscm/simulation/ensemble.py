@@ -20,7 +20,8 @@ from jaxscm._core.batching import cores, default_device, on_cpu
 from jaxscm._core.digests import digest_of
 from jaxscm._core.precision import dtype, full_dot
 from jaxscm._core.settings import with_default_settings
-from jaxscm.model import Scenario, State, covariance, symmetric, unchecked_state
+from jaxscm.model import Scenario, State, covariance, symmetric
+from jaxscm.model.state import PER_BAND, PER_UNIT, student_blocks
 from jaxscm.model.terms import Weights, gathered
 from jaxscm.results.result import SimulationSettings
 from jaxscm.simulation import sgd
@@ -45,8 +46,12 @@ class Ensemble:
         runs: int,
         pool: Executor,
     ) -> None:
-        self._settings, self._scenario, self._key = settings, scenario, key
-        self._start, self._runs, self._pool = start, runs, pool
+        self._settings = settings
+        self._scenario = scenario
+        self._start = start
+        self._key = key
+        self._runs = runs
+        self._pool = pool
         # Each run in a group holds a block of examples, so a group must not be too large.
         largest = 32 if on_cpu() else 1024
         size = math.ceil(runs / (workers() * math.ceil(runs / (workers() * largest))))
@@ -77,19 +82,23 @@ class Ensemble:
 
     def states(self) -> State:
         """Of all runs, as NumPy arrays with a leading axis."""
-        C, v = self._join(map(_overlaps, self._weights)), self._join(w.v for w in self._weights)
-        K, alpha = v.shape[1], np.full(self._runs, self.alpha, v.dtype)
-        own = [*map(jax.vmap(self._measured), self._weights)] if self._start.extra else []
-        extra = {name: self._join(group[name] for group in own) for name in self._start.extra}
-        state = unchecked_state(C[:, :K, :K], C[:, :K, K:], v, alpha, extra=extra)
-        if self._start.bias is not None:
-            state = state._with(bias=self._join(np.asarray(w.bias) for w in self._weights))
-        if (spectrum := self._scenario.inputs) is not None:
+        C = self._join(map(_overlaps, self._weights))
+        K = len(self._start.Q)
+        Q, R = student_blocks(C, K)
+        parts: dict[str, Any] = {"Q": Q, "R": R, "alpha": np.full(self._runs, self.alpha, C.dtype)}
+        for name in PER_UNIT:  # The others are weights themselves.
+            if name not in parts and getattr(self._start, name) is not None:
+                parts[name] = self._join(getattr(group, name) for group in self._weights)
+        if self._start.extra:
+            own = [jax.vmap(self._measured)(group) for group in self._weights]
+            parts["extra"] = {name: self._join(x[name] for x in own) for name in self._start.extra}
+        spectrum = self._scenario.inputs
+        if spectrum is not None:
             edges = np.cumsum(spectrum._directions(self._settings.dim, C.shape[-1]))[:-1]
-            parts = np.split(self._join(map(_vectors, self._weights)), edges, axis=-1)
-            bands = np.stack([x[:, :K] @ x.mT for x in parts], axis=1)
-            state = state._with(Q_bands=bands[..., :K], R_bands=bands[..., K:])
-        return state
+            by_band = np.split(self._join(map(_vectors, self._weights)), edges, axis=-1)
+            rows = np.stack([x[:, :K] @ x.mT for x in by_band], axis=1)
+            parts |= zip(PER_BAND, student_blocks(rows, K), strict=True)
+        return self._start._with(**parts)
 
     def _measured(self, weights: Weights) -> dict[str, Array]:
         terms = self._scenario._at(jnp.asarray(self.alpha))._chain()

@@ -17,8 +17,6 @@ from jaxscm.results.result import SimulationSettings
 
 # Examples are drawn in blocks of about this many numbers, which stay in the cache.
 _BLOCK = 2**15
-# Each term's random numbers follow from its name. Changing these would change seeded results.
-_STREAMS = {"noise_std": 1, "drift": 2}
 
 
 class Training(NamedTuple):
@@ -33,8 +31,10 @@ def train(
     training: Training, scenario: Scenario, span: tuple, weights: Weights, key: PRNGKeyArray
 ) -> Weights:
     """`span` holds the time of example 0, the first example to learn, and the one to stop at."""
-    (alpha0, first, last), dim = span, training.settings.dim
-    size, everyone = max(1, min(_BLOCK // dim, 256)), jnp.ones_like(weights.v)
+    alpha0, first, last = span
+    dim = training.settings.dim
+    size = max(1, min(_BLOCK // dim, 256))
+    everyone = jnp.ones_like(weights.v)
 
     def block(index: Array, weights: Weights) -> Weights:
         def stream(number: int) -> PRNGKeyArray:
@@ -42,12 +42,15 @@ def train(
 
         inputs = INPUTS[training.settings.inputs](stream(0), (size, dim))
         inputs *= weights.extra.get("_input_std", 1)
-        keys = {x: stream(_STREAMS.get(x) or zlib.crc32(x.encode()) >> 1) for x in training.terms}
+        # Each term's random numbers follow from its name, so another term does not change them.
+        keys = {name: stream(zlib.crc32(name.encode()) >> 1) for name in training.terms}
         noise = {name: gaussian(keys[name], (size,)) for name in keys}
 
         def learn(n: Array, weights: Weights) -> Weights:
-            alpha, xi = alpha0 + (index * size + n + 0.5) / dim, inputs[n]
-            now, label = scenario._at(alpha), _label(scenario, full_dot(weights.teacher, xi))
+            alpha = alpha0 + (index * size + n + 0.5) / dim
+            now = scenario._at(alpha)
+            xi = inputs[n]
+            label = _label(scenario, full_dot(weights.teacher, xi))
             example = Example(now, weights, alpha, now.eta, xi, label, everyone, label, key)
             return _step(example, {x: (noise[x][n], jax.random.fold_in(keys[x], n)) for x in keys})
 

@@ -16,6 +16,7 @@ from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
 from jaxscm.model import EVOLVING, Scenario, State
 from jaxscm.model.coverage import warn_beyond_tables
+from jaxscm.model.state import PER_BAND
 from jaxscm.model.switching import as_computed
 from jaxscm.model.validation import as_times, check_problem, check_schedules
 from jaxscm.results.result import Simulation, SimulationSettings
@@ -140,7 +141,7 @@ class _Record:
 
 def _summed(state: State) -> State:
     """Only the final state keeps its bands."""
-    return state._with(Q_bands=None, R_bands=None)
+    return state._with(**dict.fromkeys(PER_BAND))
 
 
 def _follow(

@@ -1,1 +1,1 @@
-"""Integration with error control. It sees the model only through `model.system.System`."""
+"""Integration with error control. It knows its problem only as a `flow.base.Flow`."""

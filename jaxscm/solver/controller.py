@@ -6,12 +6,12 @@ until the fastest mode, with the decay rate ρ, is on the edge of stability. Q a
 but that mode then neither decays nor grows, which ruins gradients and the tail of ε_g. So this
 controller also keeps hρ below 70% of the solver's limit, with ρ from `jacobian.py`.
 
-It sees each step that is kept, and is never differentiated. So it also gathers what the estimate of
-the curve's error needs.
+That is one of several limits, each with a reason of its own. `_limits` lists them, and the shortest
+counts. The controller is never differentiated.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import diffrax
@@ -19,53 +19,30 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from jaxscm._core.precision import Scalar, epsilon
-from jaxscm.model.system import Rows
-from jaxscm.solver.jacobian import PropagatedError, Stiffness
+from jaxscm.flow.base import Y
+from jaxscm.solver.jacobian import Stiffness
 from jaxscm.solver.jumps import Approach
-from jaxscm.solver.multirate import Arguments, count_causes, first_interval
-from jaxscm.solver.stepper import MOST_SLACK
-from jaxscm.solver.waypoints import Waypoints
+from jaxscm.solver.multirate import first_interval
+from jaxscm.solver.record import Attempt, RunRecord
 
-# ε_g may be far below the tolerance, so a step's error is also kept below this part of ε_g.
+# The measure may be far below the tolerance, so a step's error is also kept below this part of it.
 _TAIL = 3e-3
-# Tighter limits for a differentiated run with a slow term, whose extrapolation is less stable than
-# the solver. The reach is per unit, since that term acts on modes K times slower than the fastest.
-_SLOW_REACH, _SLOW_GROWTH = 0.75, 0.08
+# Tighter limits for a differentiated run with a slow part, whose extrapolation is less stable than
+# the solver.
+_SLOW_REACH = 0.75
+_SLOW_GROWTH = 0.08
 _IMPLICIT_GROWTH = 0.15
-
-
-class Chatter(NamedTuple):
-    """How persistently steps are rejected.
-
-    An undeclared kink makes the rates jump whenever it crosses a node of the grid, and a run can
-    get stuck on such a jump. Loosening the tolerance lets it finish, and is reported as an error.
-    """
-
-    now: Scalar
-    worst: Scalar
-
-    def after(self, kept: Array) -> "Chatter":
-        now = jnp.maximum(self.now + jnp.where(kept, -0.2, 1), 0)
-        return Chatter(now, jnp.maximum(self.worst, now))
-
-    @property
-    def slack(self) -> Scalar:
-        """Zero for smooth rates. Otherwise it grows from 1e-12 to 1e-3."""
-        return jnp.where(
-            self.worst > 100, jnp.minimum(10 ** ((self.worst - 460) / 30), MOST_SLACK), 0
-        )
 
 
 class ControllerState(NamedTuple):
     error_control: Any
     stiffness: Stiffness
-    chatter: Chatter
-    waypoints: Waypoints | None
-    propagated: PropagatedError | None
     approach: Approach | None
+    record: RunRecord
+    steps: Int[Array, ""]
 
 
 @functools.cache
@@ -85,17 +62,18 @@ def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
 
 
 class StableController(diffrax.AbstractAdaptiveStepSizeController):
-    """diffrax's error control, capped by the spectral radius, and stopping a runaway."""
+    """diffrax's error control within the limits below. It also stops a runaway, and pauses."""
 
     rtol: Scalar
     atol: Scalar
     norm: Callable[[Any], Array]
     beginning: Scalar
     first_step: Scalar
-    largest: Scalar  # Of any overlap.
+    largest: Scalar  # Of any entry of y.
     longest: Scalar | None  # Of any step.
     slow_tolerance: Scalar
-    reach: float | None = eqx.field(static=True)
+    pause_at: Int[ArrayLike, ""] | None  # A number of steps.
+    reach: float | None = eqx.field(static=True)  # None for an implicit solver.
     has_resolvent: bool = eqx.field(static=True)  # Whether the solver is `Radau5`.
     controls_tail: bool = eqx.field(static=True)
 
@@ -108,78 +86,97 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, *rest: Any) -> Any:
         t1, control = self._error_control().init(terms, t0, t1, y0, self.first_step, args, *rest)
         t1, approach = args.shorten(t0, t1)
-        zero, system = jnp.zeros((), y0.dtype), args.system
-        stiffness = Stiffness.unknown(y0)
-        waypoints = None if system.is_exact else Waypoints.beginning(t0, y0)
-        propagated = (
-            None if args.history is None else PropagatedError.none(count_causes(args, t0, y0), y0)
-        )
-        chatter = Chatter(zero, zero)
-        return t1, ControllerState(control, stiffness, chatter, waypoints, propagated, approach)
+        record = RunRecord.beginning(args, t0, y0)
+        steps = jnp.zeros((), int)
+        return t1, ControllerState(control, Stiffness.unknown(y0), approach, record, steps)
 
-    def adapt_step_size(self, t0: Any, t1: Any, y0: Rows, y1: Rows, *rest: PyTree) -> PyTree:
+    def adapt_step_size(self, t0: Any, t1: Any, y0: Y, y1: Y, *rest: PyTree) -> PyTree:
         args, y_error, error_order, state = rest
-        control, stiffness, chatter, waypoints, propagated, approach = state
-        report, error = (None, y_error) if propagated is None else (y_error, y_error.error)
-        # An entry keeps the slow term's error from when it was largest, so rtol applies to that.
-        size = propagated.peak if propagated is not None and self.controls_tail else y0
-        proposal: Any = self._error_control(chatter.slack).adapt_step_size(
+        control, stiffness, approach, record, steps = state
+        report = None if args.history is None else y_error
+        error = y_error if report is None else report.error
+        # An entry keeps the slow part's error from when it was largest, so rtol applies to that.
+        size = record.propagated.peak if report is not None and self.controls_tail else y0
+        proposal: Any = self._error_control(record.chatter.slack).adapt_step_size(
             t0, t1, size, y1, args, error, error_order, control
         )
-        keep, start, end, jumped, control, _ = proposal
-        t0, t1, y0, y, step, field = jax.lax.stop_gradient(
-            (t0, t1, y0, jnp.where(keep, y1, y0), end - start, args)
-        )
-        system = field.system
+        kept, start, end, jumped, control, _ = proposal
+        # After a step that has overflowed, the error over the tolerance is ∞/∞.
+        length = jax.lax.stop_gradient(jnp.where(jnp.isnan(end), (t1 - t0) / 5, end - start))
         if approach is not None:
-            start, step, jumped = approach.cross(start, step, keep)
+            start, length, jumped = approach.cross(start, length, kept)
             stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
-        t, kept_step = jax.lax.stop_gradient(start), jnp.where(keep, t1 - t0, 0)
-        if waypoints is not None:
-            waypoints = waypoints.after(t, y, jnp.abs(y - y0).max())
-        if report is not None:
-            middle = field.inside(t0 + kept_step / 2), (y0 + y) / 2
-            if self.has_resolvent:
-                moved = propagated.implicitly_after(system, middle, kept_step, report)
-            else:
-                moved, stiffness = propagated.after(system, middle, kept_step, stiffness, report)
-            propagated = jax.tree.map(functools.partial(jnp.where, keep), moved, propagated)
-            restart = first_interval(self.slow_tolerance, field, t, y)
-            step = jnp.fmin(step, jnp.where(jumped, restart, report.longest))
-        elif self.reach is not None:
-            stiffness = stiffness.after(system, field.inside(t), y)
-        if self.longest is not None:
-            step = jnp.minimum(step, self.longest)
-        if self.has_resolvent and system.differentiated:  # For the reason given in `_cap`.
-            step = jnp.minimum(step, _IMPLICIT_GROWTH * (t - self.beginning) + self.first_step)
-        if self.reach is not None:
-            step = jnp.minimum(step, self._cap(field, t, y, stiffness.radius, error_order))
-            if self.controls_tail:
-                allowed = _TAIL * system.eps_g(t, y) + 4 * epsilon() * jnp.abs(y).max()
-                enough = (t1 - t0) * (allowed / jnp.abs(error).max()) ** (1 / error_order)
-                # Rounding in the rates can pass for an error, so this limit stops at 2/radius.
-                tail = jax.lax.stop_gradient(jnp.fmax(enough, 2 / stiffness.radius))
-                step = jnp.minimum(step, jnp.where(stiffness.radius > 0, tail, step))
-            chatter = chatter.after(keep) if system.may_chatter else chatter
-        # Divergence is usually exponential growth, which would "succeed" up to 1e308.
-        lost = ~(jnp.abs(y).max() <= self.largest) | ~(step > 4 * epsilon() * t + 1e-30)
-        result = diffrax.RESULTS.where(
-            lost, diffrax.RESULTS.dt_min_reached, diffrax.RESULTS.successful
-        )
-        end, approach = args.shorten(start, start + step)
-        state = ControllerState(control, stiffness, chatter, waypoints, propagated, approach)
-        return keep, start, end, jumped, state, result
 
-    def _cap(
-        self, field: Arguments, t: Scalar, y: Rows, radius: Scalar, error_order: ArrayLike
-    ) -> Scalar:
-        reach, growth = self.reach or 0, 3 * self.rtol ** (1 / error_order)
-        if field.history is not None and field.system.differentiated:
-            reach, growth = min(reach, _SLOW_REACH * len(y)), jnp.minimum(growth, _SLOW_GROWTH)
-        # A run may start at rest while its derivatives relax, unseen by the error control. Steps
-        # that grow with the time elapsed follow each mode for as long as it matters.
-        early = growth * (t - self.beginning + 3 / radius)
-        # At a kinked unit of zero norm the radius is infinite, though the run goes on from there.
-        return jnp.maximum(
-            jnp.minimum(reach / radius, early), 16 * epsilon() * (t + self.first_step)
-        )
+        moved = args, t0, t1, y0, kept, start, jnp.where(kept, y1, y0)
+        step = Attempt(*jax.lax.stop_gradient(moved), jumped, error, error_order, report)
+        is_explicit = self.reach is not None
+        record, stiffness = record.after(step, stiffness, is_explicit, self.has_resolvent)
+        if is_explicit and report is None:
+            stiffness = stiffness.after(step.field.flow, step.field.inside(step.t), step.y)
+        length = functools.reduce(jnp.minimum, self._limits(step, stiffness.radius), length)
+
+        end, approach = args.shorten(start, start + length)
+        state = ControllerState(control, stiffness, approach, record, steps + 1)
+        return kept, start, end, jumped, state, self._result(step, length, steps + 1)
+
+    def _limits(self, step: Attempt, radius: Scalar) -> Iterator[Scalar]:
+        """The longest next step, for each reason that applies. `radius` is the Jacobian's."""
+        if self.longest is not None:
+            yield self.longest
+        if step.report is not None:
+            yield self._while_the_slow_part_holds(step)
+        if self.has_resolvent and step.field.differentiated:
+            yield self._for_implicit_derivatives(step)
+        if self.reach is not None:
+            # At a kinked unit of zero norm the radius is infinite, though the run goes on.
+            shortest = 16 * epsilon() * (step.t + self.first_step)
+            yield jnp.maximum(self._for_stability(step, radius), shortest)
+            yield jnp.maximum(self._for_derivatives(step, radius), shortest)
+        if self.controls_tail:
+            yield self._for_the_tail(step, radius)
+
+    def _while_the_slow_part_holds(self, step: Attempt) -> Scalar:
+        """As far as its samples can be extrapolated. After a jump there is only one."""
+        assert step.report is not None
+        anew = first_interval(self.slow_tolerance, step.field, step.t)
+        longest = jnp.where(step.jumped, anew, step.report.longest)
+        return jnp.where(jnp.isnan(longest), jnp.inf, longest)
+
+    def _for_stability(self, step: Attempt, radius: Scalar) -> Scalar:
+        assert self.reach is not None
+        if step.report is not None and step.field.differentiated:
+            return min(self.reach, _SLOW_REACH * step.field.flow.slow_lag) / radius
+        return self.reach / radius
+
+    def _for_derivatives(self, step: Attempt, radius: Scalar) -> Scalar:
+        """A run may start at rest while its derivatives relax, unseen by the error control.
+
+        Steps that grow with the time elapsed follow each mode for as long as it matters.
+        """
+        growth = 3 * self.rtol ** (1 / step.error_order)
+        if step.report is not None and step.field.differentiated:
+            growth = jnp.minimum(growth, _SLOW_GROWTH)
+        return growth * (step.t - self.beginning + 3 / radius)
+
+    def _for_implicit_derivatives(self, step: Attempt) -> Scalar:
+        """The same where no radius is known."""
+        return _IMPLICIT_GROWTH * (step.t - self.beginning) + self.first_step
+
+    def _for_the_tail(self, step: Attempt, radius: Scalar) -> Scalar:
+        """Keeps the error small beside the measure, however far that has fallen."""
+        allowed = _TAIL * step.field.flow.measure(step.t, step.y)
+        allowed += 4 * epsilon() * jnp.abs(step.y).max()
+        factor = (allowed / jnp.abs(step.error).max()) ** (1 / step.error_order)
+        # Rounding in the rates can pass for an error, so this limit stops at 2/radius.
+        longest = jnp.fmax((step.t1 - step.t0) * factor, 2 / radius)
+        return jnp.where(radius > 0, jax.lax.stop_gradient(longest), jnp.inf)
+
+    def _result(self, step: Attempt, length: Scalar, steps: Int[Array, ""]) -> diffrax.RESULTS:
+        result = diffrax.RESULTS.successful
+        if self.pause_at is not None:
+            paused = diffrax.RESULTS.max_steps_reached
+            result = diffrax.RESULTS.where(steps >= self.pause_at, paused, result)
+        # Divergence is usually exponential growth, which would "succeed" up to 1e308.
+        is_bounded = jnp.abs(step.y).max() <= self.largest
+        advances = length > 4 * epsilon() * step.t + 1e-30
+        return diffrax.RESULTS.where(is_bounded & advances, result, diffrax.RESULTS.dt_min_reached)

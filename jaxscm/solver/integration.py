@@ -1,198 +1,151 @@
-"""The compiled core of `solve`: arrays in, a curve and its errors out, and nothing raised.
+"""The compiled core: a flow in, its trajectory and a status out, and nothing raised.
 
-One function, `_trajectory`, integrates dy/dα = f(α, y) with diffrax. It is traced for values alone,
-for forward mode or for reverse mode, which differ in the adjoint and in the default solver. All it
-knows of the model is `System`, so no term of the equations appears here.
+One function, `_trajectory`, integrates dy/dt = f(t, y) with diffrax. It is traced for values alone,
+for forward mode or for reverse mode, which differ in the adjoint and in the default solver.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import optimistix
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxscm._core.batching import on_cpu
 from jaxscm._core.differentiation import in_any_mode, in_the_faster_mode, nan_unless
 from jaxscm._core.errors import RUNAWAY, Status
 from jaxscm._core.precision import Scalar, epsilon
-from jaxscm.averages import Errors
-from jaxscm.averages.methods import UNCHECKED_CAUTION
-from jaxscm.model import EVOLVING
-from jaxscm.model.system import Rows, System, is_small
-from jaxscm.solver.controller import ControllerState, StableController, stable_reach
+from jaxscm.flow.base import Flow, Named, Y
+from jaxscm.solver.controller import StableController, stable_reach
 from jaxscm.solver.jumps import Jumps
 from jaxscm.solver.loop import Loop
 from jaxscm.solver.multirate import Arguments, History, Multirate, first_interval, rates
-from jaxscm.solver.options import PROMISE_OVER_RTOL, Job
+from jaxscm.solver.options import Job
 from jaxscm.solver.radau import Radau5
-from jaxscm.solver.resolvent import is_worth_solving
 from jaxscm.solver.stabilized import Stabilized6
 from jaxscm.solver.stepper import guarded
 from jaxscm.solver.target import WatchingTarget
 
-OVER_TIME = *EVOLVING, "eps_g"
-
-# A user's schedule or term may hold a feature that no search finds, so no step may be too long.
+# Where the rates may hold a feature that no search finds, no step may be too long.
 _LEAST_STEPS = 100
 # Reverse mode keeps this many steps, if they fit in so many numbers, and recomputes the others.
-_CHECKPOINTS, _CHECKPOINT_NUMBERS = 400, 2**25
-# The error that a slow term may add between two of its samples, in units of rtol.
-_SLOW_TOLERANCE = 80
-# A propagated error is multiplied by this, since the guess at a series' remainder can be too low.
-_SAFETY = 2.5
+_CHECKPOINTS = 400
+_CHECKPOINT_NUMBERS = 2**25
+_STATES_PER_CHECKPOINT = 20  # Most of them are the waypoints.
 
 
-def integrate(job: Job, forward: bool = False) -> tuple[dict[str, Any], Errors]:
-    """The computed fields of a `Curve`, and its errors. With a `resumption`, also `paused`.
+class Trajectory(NamedTuple):
+    over_time: Named  # NaN at the times that the run did not reach.
+    final: Named
+    end: Scalar  # The last time reached. It has no derivative.
+    status: Int[Array, ""]
+    steps: Int[Array, ""]
+    errors: Named  # From the flow's `audit`.
+    paused: Float[Array, " n"] | None  # For the next `Resumption`, if the job had one.
 
-    `forward` says that it is being differentiated in forward mode.
-    """
 
-    plan, start = job.plan, job.start
+def integrate(job: Job, forward: bool = False) -> Trajectory:
+    """`forward` says that it is known to be differentiated in forward mode."""
 
     def using(adjoint: diffrax.AbstractAdjoint | None) -> Callable[[Job], Any]:
-        return lambda job: _trajectory(job._replace(plan=replace(job.plan, adjoint=adjoint)))
+        return lambda job: _trajectory(job.with_adjoint(adjoint))
 
-    numbers = 20 * (start.Q.size + start.R.size)  # Most of them are the waypoints.
-    kept = max(8, min(_CHECKPOINTS, _CHECKPOINT_NUMBERS // numbers))
-    modes = None, diffrax.ForwardMode(), diffrax.RecursiveCheckpointAdjoint(kept)
-    if plan.adjoint or job.resumption:
-        run = using(plan.adjoint)
+    if job.stepping.adjoint or job.resumption:
+        run = _trajectory
+    elif forward:
+        run = in_any_mode(using(diffrax.ForwardMode()))
     else:
-        run = in_any_mode(using(modes[1])) if forward else in_the_faster_mode(*map(using, modes))
-    (over_time, final), (reached, errors, others) = run(job)
-    usable = others["status"] != Status.BAD_INPUT
-    results = jax.tree.map(lambda x: nan_unless(usable & reached, x.T).T, over_time)
-    results["final"] = jax.tree.map(lambda x: nan_unless(usable, x), final)
-    return results | others | {"truncation_error": errors.truncation}, errors
+        fitting = _CHECKPOINT_NUMBERS // (_STATES_PER_CHECKPOINT * job.flow.size)
+        reverse = diffrax.RecursiveCheckpointAdjoint(max(8, min(_CHECKPOINTS, fitting)))
+        run = in_the_faster_mode(using(None), using(diffrax.ForwardMode()), using(reverse))
+    (over_time, final), (reached, outcome) = run(job)
+    usable = outcome["status"] != Status.BAD_INPUT
+    over_time = jax.tree.map(lambda x: nan_unless(usable & reached, x.T).T, over_time)
+    final = jax.tree.map(lambda x: nan_unless(usable, x), final)
+    return Trajectory(over_time, final, **outcome)
 
 
 def fits_one_kernel(job: Job) -> bool:
-    plan, scheme, scenario, start, alpha, until, *_ = job
-    plain = isinstance(plan.solver, diffrax.AbstractERK | None) and until is None
-    small = is_small(scenario, scheme, len(start.Q)) and len(alpha) <= 4096
-    return on_cpu() and plain and small and not plan.progress
+    is_plain = isinstance(job.stepping.solver, diffrax.AbstractERK | None) and job.until is None
+    return (
+        on_cpu() and is_plain and not job.progress and len(job.times) <= 4096 and job.flow.is_small
+    )
 
 
 @jax.jit
 def _trajectory(job: Job) -> Any:
     """The results that have derivatives, and then the others. No adjoint means values alone."""
-    plan, scheme, scenario, start, alpha, until, valid, resumption = job
-    scheme = replace(scheme, differentiated=plan.adjoint is not None)
-    start = scenario._with_own_state(start)
-    system = System.of(scenario, scheme, start, plan.trains_v)
-    t0, y0 = start.alpha, system.pack(start._symmetrized())
-    if valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.
-        t0, alpha = jnp.where(valid, t0, 0), jnp.where(valid, alpha, 0)
-    t1 = alpha[-1] if until is None else jnp.where(system.eps_g(t0, y0) > until, alpha[-1], t0)
+    flow, t0, y0 = job.flow.begun(differentiated=job.stepping.adjoint is not None)
+    times = job.times
+    if job.valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.
+        t0 = jnp.where(job.valid, t0, 0)
+        times = jnp.where(job.valid, times, 0)
+    t1 = times[-1]
+    if job.until is not None:
+        t1 = jnp.where(flow.measure(t0, y0) > job.until, t1, t0)
 
-    solution = _run(job._replace(alpha=alpha), system, t0, t1, y0)
-    (final_t, final_y), steps = solution.stats["end"], solution.stats["num_steps"]
+    solution = _solution(job, flow, times, t0, t1, y0)
+    end, final_y = solution.stats["end"]
+    steps = solution.stats["num_steps"]
     out_of_steps = solution.result == diffrax.RESULTS.max_steps_reached
+    is_paused = out_of_steps & (steps < job.stepping.max_steps)
+
     # Unreached times hold the final state for now, which keeps NaN out of the other gradients.
-    reached = alpha <= final_t
-    is_saved = (reached & jnp.isfinite(solution.ts))[:, None, None]
-    ys = jnp.where(is_saved, solution.ys, final_y[:, : system.head_columns(y0)])
-    states = jax.vmap(system.unpack)(alpha, ys)
-    over_time = {name: getattr(states, name) for name in EVOLVING}
-    over_time["bias"] = jnp.zeros_like(states.v) if states.bias is None else states.bias
-    is_paused = out_of_steps & (steps < plan.max_steps)
-    distinct = jnp.where(is_paused, 1, jnp.sum(alpha < alpha[-1]) + 1)
-    over_time["eps_g"] = system.eps_g_along(alpha, ys, distinct)
+    reached = times <= end
+    is_saved = jnp.expand_dims(reached & jnp.isfinite(solution.ts), range(1, solution.ys.ndim))
+    saved = jnp.where(is_saved, solution.ys, flow.saved(final_y))
+    distinct = jnp.where(is_paused, 1, jnp.sum(times < times[-1]) + 1)
+    results = flow.over_time(times, saved, distinct), flow.final(end, final_y)
 
-    fixed, control, t, y = jax.lax.stop_gradient(
-        (system, solution.controller_state, final_t, final_y)
-    )
-    errors = _errors(fixed, control, t, y)
+    flow, control, end, y = jax.lax.stop_gradient((flow, solution.controller_state, end, final_y))
+    is_accurate, errors = flow.audit(control.record.evidence(end, y))
     finished = solution.result == diffrax.RESULTS.successful
-    finished |= False if solution.event_mask is None else solution.event_mask
-    # If the overlaps blow up in finite time, the steps shrink to nothing before they pass RUNAWAY.
-    blown_up = control.stiffness.radius > RUNAWAY * fixed.speed(t, y)
-    runaway = jnp.abs(y).max() > jnp.where(blown_up, 2, RUNAWAY) * fixed.scale(y0)
-    outcomes = [
-        (False if valid is None else ~valid, Status.BAD_INPUT),
-        (out_of_steps, Status.MAX_STEPS),
-        (fixed.is_unreal(y), Status.NUMERICAL_FAILURE),
-        (~finished & runaway, Status.DIVERGED),
-        (~finished, Status.NUMERICAL_FAILURE),
-        (~(errors.worst <= scheme.promise), Status.INACCURATE),
-    ]
-    status = jnp.select([x for x, _ in outcomes], [x for _, x in outcomes], Status.SUCCESS)
-    others = {"status": status, "steps": steps}
-    others |= {"paused": solution.stats["paused"]} if resumption else {}
-    return (over_time, system.unpack(final_t, final_y)), (reached, errors, others)
+    if solution.event_mask is not None:
+        finished |= solution.event_mask
+    causes = {
+        Status.BAD_INPUT: False if job.valid is None else ~job.valid,
+        Status.MAX_STEPS: out_of_steps,
+        Status.DIVERGED: ~finished & _has_run_away(flow, y0, end, y, control.stiffness.radius),
+        Status.NUMERICAL_FAILURE: ~finished | flow.is_impossible(y),
+        Status.INACCURATE: ~is_accurate,
+    }
+    status = jnp.select(list(causes.values()), list(causes), Status.SUCCESS)
+    outcome = {"end": end, "status": status, "steps": steps, "errors": errors}
+    return results, (reached, outcome | {"paused": solution.stats["paused"]})
 
 
-def _errors(system: System, control: ControllerState, t: Scalar, y: Rows) -> Errors:
-    """Of the run that ended at (t, y)."""
-    path = (t[None], y[None]) if control.waypoints is None else control.waypoints.ending(t, y)
-    errors = system.errors(*path, control.chatter.slack)
-    if control.propagated is not None:
-        largest, tail = control.propagated.largest, control.propagated.tail
-        own = largest[1:].max(initial=0)
-        shown = largest.max() if len(largest) > 1 else 0  # A closed form truncates nothing.
-        errors = errors._replace(
-            truncation=jnp.maximum(errors.truncation, shown),
-            eta_term=_SAFETY * own,
-            extrapolation=_SAFETY * largest[0],
-            tail=tail[1:].max(initial=0),
-        )
-    return Errors(*(jnp.asarray(x, y.dtype) for x in errors))
+def _has_run_away(flow: Flow, y0: Y, t: Scalar, y: Y, radius: Scalar) -> Bool[Array, ""]:
+    # If y blows up in finite time, the steps shrink to nothing before it passes RUNAWAY.
+    has_blown_up = radius > RUNAWAY * flow.speed(t)
+    is_large = jnp.abs(y).max() > jnp.where(has_blown_up, 2, RUNAWAY) * flow.scale(y0)
+    return is_large & ~flow.is_impossible(y)
 
 
-def _without_bands(t: Scalar, y: Rows, args: Arguments) -> Rows:
-    return y[:, : args.system.head_columns(y)]
-
-
-def _run(job: Job, system: System, t0: Scalar, t1: Scalar, y0: Rows) -> Any:
-    plan, scheme, _, _, alpha, until, _, resumption = job
-    schedules, blank = system.schedules, system.blank_slow(y0)
-    jumps = Jumps.of(schedules, t0, t1) if schedules else None
-    field = Arguments(system, jumps, None if blank is None else History.empty(blank))
-    # The error control does not see derivatives, so they get Dopri8's shorter, more exact steps.
-    method = plan.solver or (diffrax.Dopri8() if plan.adjoint else Stabilized6())
-    finest = jnp.minimum(plan.rtol, 50 * epsilon())
-    per_step = jnp.maximum(plan.rtol / system.amplification(y0), finest)
-    if plan.solver is None and is_worth_solving(system, y0):
-        method = Radau5(per_step, plan.atol)
-    solver = guarded(method, plan.rtol, plan.atol)
-    solver = solver if until is None else WatchingTarget(solver, until)
-    rtol = jnp.clip(scheme.promise / PROMISE_OVER_RTOL, jnp.minimum(1e-9, plan.rtol), plan.rtol)
-    caution = jnp.maximum(scheme.caution, UNCHECKED_CAUTION if plan.adjoint else 1)
-    slow_tolerance = jax.lax.stop_gradient(_SLOW_TOLERANCE * rtol / caution)
-    longest = (t1 - t0) / _LEAST_STEPS if system.may_hide_features else None
-    first_step = jnp.fmin(0.02 / system.speed(t0, y0), t1 - t0 if longest is None else longest)
-    if blank is not None:
-        solver = Multirate(solver, slow_tolerance)
-        # At a start with a tiny norm, the derivative of the first sample is mostly rounding.
-        first = first_interval(slow_tolerance, field, t0, y0) / (300 if plan.adjoint else 1)
-        first_step = jnp.fmin(first_step, first)
-    limits = t0, jnp.where(t1 > t0, first_step, 0), RUNAWAY * system.scale(y0), longest
-    controller = StableController(
-        per_step,
-        plan.atol,
-        optimistix.max_norm,  # Not the mean: in a wide network, few entries may move.
-        *jax.lax.stop_gradient(limits),
-        slow_tolerance=slow_tolerance,
-        reach=None if isinstance(method, Radau5) else stable_reach(type(method)),
-        has_resolvent=isinstance(method, Radau5),
-        controls_tail=isinstance(method, Stabilized6),
+def _solution(job: Job, flow: Flow, times: Array, t0: Scalar, t1: Scalar, y0: Y) -> Any:
+    """diffrax's solution. `flow` has begun, and `times` are safe to use."""
+    adjoint = job.stepping.adjoint
+    blank = flow.blank_slow()
+    field = Arguments(
+        flow,
+        jumps=Jumps.of(flow.schedules, t0, t1) if flow.schedules else None,
+        history=None if blank is None else History.empty(blank),
+        differentiated=adjoint is not None,
     )
+    solver, controller = _solver_and_controller(job, field, t0, t1, y0)
 
     def excess(t: Scalar, y: Any, args: Arguments, **_: object) -> Scalar:
-        """Nearly linear in t where ε_g decays, and finite where it is zero."""
-        assert until is not None
-        return jnp.log((args.system.eps_g(t, y) / until + 1) / 2)
+        """Nearly linear in t where the measure decays, and finite where it is zero."""
+        assert job.until is not None
+        return jnp.log((args.flow.measure(t, y) / job.until + 1) / 2)
 
-    reverse = None if isinstance(plan.adjoint, diffrax.ForwardMode) else plan.adjoint
-    times = jnp.minimum(alpha, t1)
+    clipped = jnp.minimum(times, t1)
     # The last time may be repeated as padding. Its value is the final state, and needs no saving.
-    saved = times if plan.adjoint else jnp.where(alpha < t1, alpha, jnp.inf)
+    to_save = clipped if adjoint else jnp.where(times < t1, times, jnp.inf)
+    reverse = None if isinstance(adjoint, diffrax.ForwardMode) else adjoint
     # diffrax closes such a function over a traced value, which the loop of `fusion.py` cannot hold.
-    cut: dict[str, Any] = {"fn": _without_bands} if system.band_count else {}
+    part: dict[str, Any] = {"fn": _saved_part} if flow.saved_size < flow.size else {}
     return diffrax.diffeqsolve(
         diffrax.ODETerm(rates),
         solver,
@@ -201,11 +154,62 @@ def _run(job: Job, system: System, t0: Scalar, t1: Scalar, y0: Rows) -> Any:
         None,  # The controller knows the first step.
         y0,
         field,
-        saveat=diffrax.SaveAt(ts=times, controller_state=True, **cut),
+        saveat=diffrax.SaveAt(ts=clipped, controller_state=True, **part),
         stepsize_controller=controller,
-        adjoint=Loop(reverse, saved, resumption),
-        event=None if until is None else diffrax.Event(excess),
-        max_steps=plan.max_steps,
+        adjoint=Loop(reverse, to_save, job.resumption),
+        event=None if job.until is None else diffrax.Event(excess),
+        max_steps=job.stepping.max_steps,
         throw=False,
-        progress_meter=diffrax.TqdmProgressMeter() if plan.progress else diffrax.NoProgressMeter(),
+        progress_meter=diffrax.TqdmProgressMeter() if job.progress else diffrax.NoProgressMeter(),
     )
+
+
+def _saved_part(t: Scalar, y: Y, args: Arguments) -> Array:
+    return args.flow.saved(y)
+
+
+def _solver_and_controller(
+    job: Job, field: Arguments, t0: Scalar, t1: Scalar, y0: Y
+) -> tuple[diffrax.AbstractSolver, StableController]:
+    flow = field.flow
+    rtol = job.stepping.rtol
+    atol = job.stepping.atol
+    step_rtol = jnp.maximum(rtol / flow.amplification(y0), jnp.minimum(rtol, 50 * epsilon()))
+    slow_tolerance = jax.lax.stop_gradient(flow.slow_tolerance(rtol))
+
+    if job.stepping.solver is not None:
+        method = job.stepping.solver
+    elif flow.is_stiff:
+        method = Radau5(step_rtol, atol)
+    elif field.differentiated:
+        # The error control does not see derivatives, so they get shorter, more exact steps.
+        method = diffrax.Dopri8()
+    else:
+        method = Stabilized6()
+
+    solver = guarded(method, rtol, atol)
+    if job.until is not None:
+        solver = WatchingTarget(solver, job.until)
+    longest = (t1 - t0) / _LEAST_STEPS if flow.may_hide_features else None
+    first_step = jnp.fmin(0.02 / flow.speed(t0), t1 - t0 if longest is None else longest)
+    if field.history is not None:
+        solver = Multirate(solver, slow_tolerance)
+        # At a start with a tiny norm, the derivative of the first sample is mostly rounding.
+        caution = 300 if field.differentiated else 1
+        first_step = jnp.fmin(first_step, first_interval(slow_tolerance, field, t0) / caution)
+
+    controller = StableController(
+        rtol=step_rtol,
+        atol=atol,
+        norm=optimistix.max_norm,  # Not the mean: in a wide network, few entries may move.
+        beginning=jax.lax.stop_gradient(t0),
+        first_step=jax.lax.stop_gradient(jnp.where(t1 > t0, first_step, 0)),
+        largest=jax.lax.stop_gradient(RUNAWAY * flow.scale(y0)),
+        longest=jax.lax.stop_gradient(longest),
+        slow_tolerance=slow_tolerance,
+        pause_at=job.resumption.pause_at if job.resumption else None,
+        reach=None if isinstance(method, Radau5) else stable_reach(type(method)),
+        has_resolvent=isinstance(method, Radau5),
+        controls_tail=isinstance(method, Stabilized6),
+    )
+    return solver, controller

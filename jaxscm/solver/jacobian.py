@@ -17,27 +17,33 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxscm._core.precision import Scalar
-from jaxscm.model.system import Rows, Slow, System
+from jaxscm.flow.base import Flow, Resolvent, Slow, Y
 from jaxscm.solver.multirate import StepReport
-from jaxscm.solver.resolvent import Resolvent
 
 _STEPS_PER_ITERATION = 5  # The Jacobian changes slowly.
 _MOST_STAGES = 64
 
 
+@jax.jit
+def resolvent_at(flow: Flow, t: Scalar, y: Y, slow: Slow | None, shifts: Array) -> Resolvent:
+    """It serves only to converge iterations and to estimate errors, so it has no derivative."""
+    flow, t, y, slow, shifts = jax.lax.stop_gradient((flow, t, y, slow, shifts))
+    return flow.resolvent(t, y, slow, shifts)
+
+
 class Stiffness(NamedTuple):
     radius: Scalar
-    mode: Rows
+    mode: Y
     due_in: Int[Array, ""]
 
     @classmethod
-    def unknown(cls, y: Rows) -> "Stiffness":
+    def unknown(cls, y: Y) -> "Stiffness":
         """Three iterations are due, from a direction that shares no symmetry with any state."""
         direction = np.random.default_rng(0).uniform(0, 1, y.shape)
         mode = jnp.asarray(direction / np.linalg.norm(direction), y.dtype)
         return cls(jnp.zeros((), y.dtype), mode, jnp.array(-2 * _STEPS_PER_ITERATION))
 
-    def iterated(self, image: Rows) -> "Stiffness":
+    def iterated(self, image: Y) -> "Stiffness":
         """`image` is the Jacobian times `mode`."""
         radius = jnp.sqrt(jnp.sum(image * image))
         usable = (radius > 0) & (radius < jnp.inf)
@@ -47,13 +53,13 @@ class Stiffness(NamedTuple):
         return self._replace(radius=jnp.where(usable, margin * radius, 0), mode=mode)
 
     @jax.jit  # diffrax traces its loop several times; jit makes all but the first a cache hit.
-    def after(self, system: System, t: Scalar, y: Rows) -> "Stiffness":
+    def after(self, flow: Flow, t: Scalar, y: Y) -> "Stiffness":
         """One step later, for rates with no slow term."""
 
         def iterate(last: Stiffness) -> Stiffness:
             # The barrier stops XLA from moving the evaluation at y out of this loop.
             point, mode = jax.lax.optimization_barrier((y, last.mode))
-            image = jax.jvp(functools.partial(system.rough_rates, t, slow=None), [point], [mode])[1]
+            image = jax.jvp(functools.partial(flow.rough_rates, t, slow=None), [point], [mode])[1]
             return last.iterated(image)._replace(due_in=last.due_in + _STEPS_PER_ITERATION)
 
         # A loop and not a `cond`, which under vmap would run at every step.
@@ -62,65 +68,68 @@ class Stiffness(NamedTuple):
 
 
 class PropagatedError(NamedTuple):
-    """For each cause: e now, the largest error so far as it is promised, and that of δε_g/ε_g."""
+    """For each cause: e now, and its largest effect so far, in itself and beside the measure."""
 
-    now: Float[Array, "causes K columns"]
+    now: Float[Array, "causes *y"]
     largest: Float[Array, " causes"]
     tail: Float[Array, " causes"]
-    peak: Rows  # The largest |y| so far.
+    peak: Y  # The largest |y| so far.
 
     @classmethod
-    def none(cls, causes: int, y: Rows) -> "PropagatedError":
+    def none(cls, causes: int, y: Y) -> "PropagatedError":
         return cls(
             jnp.zeros((causes, *y.shape)), jnp.zeros(causes), jnp.zeros(causes), jnp.zeros_like(y)
         )
 
     @jax.jit  # diffrax traces its loop several times; jit makes all but the first a cache hit.
     def after(
-        self, system: System, middle: tuple, step: Scalar, stiffness: Stiffness, report: StepReport
+        self, flow: Flow, middle: tuple, step: Scalar, stiffness: Stiffness, report: StepReport
     ) -> tuple["PropagatedError", Stiffness]:
         """`middle` is the step's (t, y). The power iteration shares the Jacobian's products."""
         # s stages are stable up to step × radius = (s² + s − 2)/2.
         s = jnp.clip(jnp.ceil(jnp.sqrt(2.6 * step * stiffness.radius + 2)), 2, _MOST_STAGES)
-        (t, y), forces = middle, jnp.pad(report.slow_errors, [(0, 1), (0, 0), (0, 0)])
+        t, y = middle
+        # No force acts on the power iteration's mode, which comes last.
+        forces = jnp.concatenate([report.slow_errors, jnp.zeros_like(report.slow)[None]])
 
-        def both(y: Rows, W: Slow) -> tuple[Rows, Scalar]:
-            return system.rough_rates(t, y, W), system.eps_g(t, y)
+        def both(y: Y, W: Slow) -> tuple[Y, Scalar]:
+            return flow.rough_rates(t, y, W), flow.measure(t, y)
 
         def stage(j: Array, carried: PyTree) -> Any:
-            before, last, stiffness, in_eps_g = carried
+            before, last, stiffness, in_measure = carried
             changes = jnp.concatenate([last, stiffness.mode[None]]), forces
             slope, shift = jax.vmap(lambda *x: jax.jvp(both, (y, report.slow), x)[1])(*changes)
             # The Jacobian is not finite at a kinked unit of zero norm, which the run soon leaves.
             finite = jnp.where(jnp.isfinite(slope), slope, 0)[:-1]
             moved = last + 4 * step / (s * s + s - 2) * finite
             following = ((2 * j - 1) * moved - (j - 1) * before) / j
-            in_eps_g = jnp.where(j == 1, jnp.abs(shift[:-1]), in_eps_g)
-            return last, following, stiffness.iterated(slope[-1]), in_eps_g
+            in_measure = jnp.where(j == 1, jnp.abs(shift[:-1]), in_measure)
+            return last, following, stiffness.iterated(slope[-1]), in_measure
 
         first = self.now, self.now, stiffness, self.tail
-        _, end, stiffness, in_eps_g = jax.lax.fori_loop(1, s.astype(int) + 1, stage, first)
+        _, end, stiffness, in_measure = jax.lax.fori_loop(1, s.astype(int) + 1, stage, first)
         now = self.now + (s * s + s - 2) / (2 * s * (s + 1)) * (end - self.now)
-        return self._at(system, middle, now, in_eps_g), stiffness
+        return self._at(flow, middle, now, in_measure), stiffness
 
     @jax.jit
     def implicitly_after(
-        self, system: System, middle: tuple, step: Scalar, report: StepReport
+        self, flow: Flow, middle: tuple, step: Scalar, report: StepReport
     ) -> "PropagatedError":
         """By an implicit Euler step, for a run whose steps no stiffness limits."""
-        (t, y), slow = middle, report.slow
-        resolvent = Resolvent.at(system, t, y, slow, 1 / step[None])
+        t, y = middle
+        resolvent = resolvent_at(flow, t, y, report.slow, 1 / step[None])
 
-        def moved(error: Rows, missed: Slow) -> tuple[Rows, Scalar]:
-            force = jax.jvp(lambda W: system.rates(t, y, W), [slow], [missed])[1]
-            error = jnp.nan_to_num(resolvent.solve(system, (error / step + force)[None])[0])
-            return error, jnp.abs(jax.jvp(lambda y: system.eps_g(t, y), [y], [error])[1])
+        def moved(error: Y, missed: Slow) -> tuple[Y, Scalar]:
+            force = jax.jvp(lambda W: flow.rates(t, y, W), [report.slow], [missed])[1]
+            error = jnp.nan_to_num(resolvent.solve((error / step + force)[None])[0])
+            return error, jnp.abs(jax.jvp(lambda y: flow.measure(t, y), [y], [error])[1])
 
-        return self._at(system, middle, *jax.vmap(moved)(self.now, report.slow_errors))
+        return self._at(flow, middle, *jax.vmap(moved)(self.now, report.slow_errors))
 
-    def _at(self, system: System, middle: tuple, now: Array, in_eps_g: Array) -> "PropagatedError":
-        y, eps_g = middle[1], system.eps_g(*middle)
-        in_y = (jnp.abs(now) / jnp.maximum(jnp.abs(y), 1)).max(axis=(1, 2))
-        largest = jnp.maximum(self.largest, jnp.fmax(in_y, in_eps_g / jnp.maximum(eps_g, 1)))
-        tail = jnp.fmax(self.tail, in_eps_g / (eps_g + 1e3 * system.rounding(y)))
+    def _at(self, flow: Flow, middle: tuple, now: Array, in_measure: Array) -> "PropagatedError":
+        t, y = middle
+        measure = flow.measure(t, y)
+        in_y = (jnp.abs(now) / jnp.maximum(jnp.abs(y), 1)).reshape(len(now), -1).max(axis=1)
+        largest = jnp.maximum(self.largest, jnp.fmax(in_y, in_measure / jnp.maximum(measure, 1)))
+        tail = jnp.fmax(self.tail, in_measure / (measure + 1e3 * flow.rounding(y)))
         return PropagatedError(now, largest, tail, jnp.maximum(self.peak, jnp.abs(y)))

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.precision import Scalar, epsilon
-from jaxscm.averages.pair import clip_rounding
 from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.custom import Schedule
 
@@ -62,13 +62,16 @@ class Jumps(NamedTuple):
             latest = jnp.minimum(reach, self.last - 2 * _margin(self.last))
             found = _next_switch(schedule, start + 2 * _margin(start), latest, self[:2])
             time = jnp.where(found + _margin(found) / 2 < time, found, time)
-        time = jnp.where(is_reached := time <= reach, time, end)
-        for schedule in self.searched if differentiated else ():
-            time = _following(schedule, time)
+        is_reached = time <= reach
+        time = jnp.where(is_reached, time, end)
+        if differentiated:
+            for schedule in self.searched:
+                time = _following(schedule, time)
         stop = jnp.where(is_reached, time - _margin(time), jnp.inf)
         approach = jax.lax.stop_gradient(Approach(stop, end - start))
         return jnp.where(is_reached, stop, end), approach
 
 
 # diffrax traces its loop several times; jit makes all but the first a cache hit.
-_next_switch, _following = jax.jit(Schedule._next_switch), jax.jit(Schedule._following)
+_next_switch = jax.jit(Schedule._next_switch)
+_following = jax.jit(Schedule._following)

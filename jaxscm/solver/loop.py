@@ -8,32 +8,29 @@ where JAX has no CPU device. That rules out diffrax's checks of the output times
 checked before, and the derivative of its root finder.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import diffrax
 import equinox as eqx
-import equinox.internal as eqxi
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxscm._core.fusion import fused
+from jaxscm._core.internals import LoopState, with_output_times
 from jaxscm._core.precision import Scalar
+from jaxscm.flow.base import Flow
+from jaxscm.solver.options import Resumption
 from jaxscm.solver.target import first_root
 
-
-class Resumption(NamedTuple):
-    taken: Int[ArrayLike, ""]  # Steps so far. At 0 the run begins, and `state` is not read.
-    pause_at: Int[ArrayLike, ""]
-    state: Float[Array | np.ndarray, " n"]
+# A bound on the copies of y that a loop holds: a step's stages, the waypoints, and the samples and
+# errors of a slow part. The exact count is known only once the loop has been traced.
+_MOST_COPIES = 96
 
 
-def state_size(outputs: int, numbers: int) -> int:
-    """Enough for the outputs, and for a solver's stages, waypoints and samples."""
-    return outputs + 96 * (numbers + 1)
+def paused_size(flow: Flow, times: int) -> int:
+    """The length of a `Resumption`'s state."""
+    return times * (flow.saved_size + 1) + _MOST_COPIES * (flow.size + 1)
 
 
 class Loop(diffrax.AbstractAdjoint):
@@ -44,42 +41,40 @@ class Loop(diffrax.AbstractAdjoint):
     resumption: Resumption | None
 
     def loop(self, **inputs: PyTree) -> Any:
-        inputs["saveat"] = eqx.tree_at(lambda at: at.subs.ts, inputs["saveat"], self.times)
-        if self.reverse is not None:
-            state, stats = self.reverse.loop(**inputs)
+        inputs["saveat"] = with_output_times(inputs["saveat"], self.times)
+        if self.reverse is None:
+            state, paused = fused(_forward, inputs | {"resumption": self.resumption})
         else:
-            state, stats = fused(self._forward, inputs | {"resumption": self.resumption})
-        end = state.tprev, state.y
-        if inputs["event"] is not None:
-            end = _at_event(state, inputs["solver"], inputs["event"], inputs["args"])
-        return state, stats | {"end": end}
-
-    def _forward(self, resumption: Resumption | None, **inputs: PyTree) -> Any:
-        if resumption is None:
-            return diffrax.ForwardMode().loop(**inputs)
-        plain, paused = functools.partial(eqxi.while_loop, kind="lax"), []
-
-        def pausing(goes_on: Callable, step: Any, state: Any, **options: Any) -> Any:
-            fresh, unravel = ravel_pytree(state)
-            state = unravel(jnp.where(resumption.taken, resumption.state[: len(fresh)], fresh))
-            state = plain(
-                lambda x: goes_on(x) & (x.num_steps < resumption.pause_at), step, state, **options
-            )
-            paused.append(jnp.pad(ravel_pytree(state)[0], (0, len(resumption.state) - len(fresh))))
-            return state
-
-        for name in ("throw", "passed_solver_state", "passed_controller_state"):
-            del inputs[name]
-        state, stats = self._loop(inner_while_loop=plain, outer_while_loop=pausing, **inputs)
-        return state, stats | {"paused": paused[0]}
+            state = self.reverse.loop(**inputs)[0]
+            paused = None
+        return state, {"end": _end(LoopState(state), inputs), "paused": paused}
 
 
-def _at_event(state: Any, solver: Any, event: diffrax.Event, args: object) -> tuple[Scalar, Array]:
-    first, last, happened = state.event_tprev, state.event_tnext, state.event_mask
-    between = solver.interpolation_cls(t0=first, t1=last, **state.event_dense_info)
+def _forward(resumption: Resumption | None, init_state: Any, **inputs: PyTree) -> Any:
+    """The last state, and the same as a vector. The controller ends the loop at a pause."""
+    if resumption is None:
+        return diffrax.ForwardMode().loop(init_state=init_state, **inputs)[0], None
+    may_jump = inputs["args"].jumps is not None
+    carried, fixed = LoopState(init_state).split(may_jump)
+    fresh, unravel = ravel_pytree(carried)
+    carried = unravel(jnp.where(resumption.taken, resumption.state[: len(fresh)], fresh))
+    state = diffrax.ForwardMode().loop(init_state=eqx.combine(carried, fixed), **inputs)[0]
+    last = LoopState(state)
+    carried, _ = LoopState(last.unpaused()).split(may_jump)
+    paused = jnp.pad(ravel_pytree(carried)[0], (0, len(resumption.state) - len(fresh)))
+    # A pause that falls on the last step is none.
+    return last.unpaused(last.t >= inputs["t1"]), paused
+
+
+def _end(state: LoopState, inputs: dict[str, Any]) -> tuple[Scalar, Array]:
+    """The last time and state: those at the event, if it has happened within the last step."""
+    event = inputs["event"]
+    if event is None:
+        return state.t, state.y
+    between = state.last_step(inputs["solver"])
 
     def y_at(t: Scalar) -> Array:
-        return jnp.where(happened, between.evaluate(t), state.y)
+        return jnp.where(state.met_event, between.evaluate(t), state.y)
 
-    t = first_root(lambda t: event.cond_fn(t, y_at(t), args), first, last)
-    return jnp.where(happened, t, state.tprev), y_at(t)
+    t = first_root(lambda t: event.cond_fn(t, y_at(t), inputs["args"]), between.t0, between.t1)
+    return jnp.where(state.met_event, t, state.t), y_at(t)

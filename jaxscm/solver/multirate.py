@@ -6,9 +6,10 @@ the cubic through its last four samples. This is the Adams–Bashforth method fo
 for f (Gear and Wells 1984, "Multirate linear multistep methods").
 
 Each new sample shows how far off the cubic was, which sets the time to the next one. The
-controller also adds those errors up along the run; see `jacobian.py`.
+run's record also adds those errors up; see `jacobian.py`.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from diffrax import AbstractTerm
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxscm._core.precision import Scalar
-from jaxscm.model.system import Rows, Slow, System
+from jaxscm.flow.base import Flow, Slow, Y
 from jaxscm.solver.jumps import Approach, Jumps
 from jaxscm.solver.stepper import Wrapper
 
@@ -55,12 +56,15 @@ class History(NamedTuple):
         return History(jnp.append(t, self.times[:-1]), jnp.stack(differences), size)
 
 
-class Arguments(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Arguments:
     """The `args` of diffrax."""
 
-    system: System
+    flow: Flow
     jumps: Jumps | None
-    history: History | None  # None if no term is slow.
+    history: History | None  # None if no part of the rates is slow.
+    differentiated: bool = dataclasses.field(metadata={"static": True})
 
     def inside(self, t: Scalar) -> Scalar:
         return t if self.jumps is None else self.jumps.inside(t)
@@ -68,19 +72,19 @@ class Arguments(NamedTuple):
     def shorten(self, start: Scalar, end: Scalar) -> tuple[Scalar, Approach | None]:
         if self.jumps is None:
             return end, None
-        return self.jumps.shorten(start, end, self.system.differentiated)
+        return self.jumps.shorten(start, end, self.differentiated)
 
 
 @jax.jit  # diffrax traces this many times over; jit makes all but the first a cache hit.
-def rates(t: Scalar, y: Rows, field: Arguments) -> Rows:
+def rates(t: Scalar, y: Y, field: Arguments) -> Y:
     slow = None if field.history is None else field.history.at(t)
-    return field.system.rates(field.inside(t), y, slow)
+    return field.flow.rates(field.inside(t), y, slow)
 
 
 class StepReport(NamedTuple):
     """What the controller gets in place of the solver's plain error."""
 
-    error: Rows
+    error: Y
     longest: Scalar  # Of the next step.
     slow: Slow  # In the middle of this step.
     slow_errors: Float[Array, "causes *slow"]  # The extrapolation's, and then the term's own.
@@ -90,17 +94,17 @@ class _Sampled(NamedTuple):
     history: History
     errors: Float[Array, "causes *slow"]
     interval: Scalar  # How far the errors so far allow the polynomial to reach.
-    y: Rows  # At the newest sample.
+    y: Y  # At the newest sample.
     distance: Scalar  # Between the last two samples.
 
-    def is_due(self, system: System, y: Rows, until: Scalar) -> Bool[Array, ""]:
+    def is_due(self, flow: Flow, y: Y, until: Scalar) -> Bool[Array, ""]:
         """The polynomial may reach only a few times as far as its samples lie apart.
 
         That holds for y as it does for time: a plateau can end long after W has last changed.
         """
         newest, before = self.history.times[:2]
         late = until - newest > jnp.minimum(self.interval, _GROWTH * (newest - before))
-        far = jnp.abs(y - self.y).max() > _GROWTH * self.distance + system.rounding(y)
+        far = jnp.abs(y - self.y).max() > _GROWTH * self.distance + flow.rounding(y)
         return late | far | (self.history.size < _SAMPLES)
 
 
@@ -109,29 +113,31 @@ class Multirate(Wrapper, diffrax.AbstractWrappedSolver):
 
     tolerance: Scalar
 
-    def init(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Rows, args: Any) -> Any:
+    def init(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, args: Any) -> Any:
         errors = jnp.zeros((count_causes(args, t0, y0), *args.history.differences.shape[1:]))
         zero = jnp.zeros(())
         sampled = _Sampled(args.history, errors, zero, jax.lax.stop_gradient(y0), zero)
         return self.solver.init(terms, t0, t1, y0, args), sampled, zero
 
-    def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Rows, *rest: PyTree) -> PyTree:
-        (args, (inner, last, last_step), made_jump), step = rest, jax.lax.stop_gradient(t1 - t0)
+    def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
+        args, (inner, last, last_step), made_jump = rest
+        step = jax.lax.stop_gradient(t1 - t0)
         # W has a corner where the rates jump, so the older samples are of no use.
         history = last.history._replace(size=jnp.where(made_jump, 0, last.history.size))
         last = last._replace(history=history)
         resample = functools.partial(_resampled, self.tolerance, last, args, t0, y0)
-        if args.system.differentiated:  # No estimate covers the slope of W, so sample each step.
-            due, sampled = jnp.array(True), resample()
+        if args.differentiated:  # No estimate covers the slope of W, so sample each step.
+            due = jnp.array(True)
+            sampled = resample()
         else:
             # If the step has halved, the state is changing in a way that old samples do not show.
-            due = last.is_due(args.system, y0, t1) | (step < last_step / 2)
+            due = last.is_due(args.flow, y0, t1) | (step < last_step / 2)
             sampled = jax.lax.cond(due, resample, lambda: last)
-        field = args._replace(history=sampled.history)
+        field = dataclasses.replace(args, history=sampled.history)
         y1, error, dense, inner, result = self.solver.step(terms, t0, t1, y0, field, inner, due)
 
         # The rates may grow from zero within the step, as in a warm-up of η.
-        first = jnp.minimum(*(first_interval(self.tolerance, args, t, y0) for t in (t0, t1)))
+        first = jnp.minimum(*(first_interval(self.tolerance, args, t) for t in (t0, t1)))
         interval = jnp.where(sampled.history.size > 1, sampled.interval, first)
         assert error is not None
         report = StepReport(
@@ -144,37 +150,38 @@ class Multirate(Wrapper, diffrax.AbstractWrappedSolver):
 
 
 @jax.jit
-def _resampled(tolerance: Scalar, last: _Sampled, field: Arguments, t: Scalar, y: Rows) -> _Sampled:
-    value, own_errors = _sample(field.system, field.inside(t), y)
+def _resampled(tolerance: Scalar, last: _Sampled, field: Arguments, t: Scalar, y: Y) -> _Sampled:
+    value, own_errors = _sample(field.flow, field.inside(t), y)
     history = last.history.extended(t, value)
     last, field, t, y, value = jax.lax.stop_gradient((last, field, t, y, value))
+    flow = field.flow
     old = last.history
-    system, elapsed, inside = field.system, t - old.times[0], field.inside(t)
+    elapsed = t - old.times[0]
+    inside = field.inside(t)
     missed = jnp.where(old.size > 0, _MEAN_ERROR * (value - old.at(t)), 0)
-    error = elapsed * jax.jvp(lambda W: system.rates(inside, y, W), [value], [missed])[1]
+    error = elapsed * jax.jvp(lambda W: flow.rates(inside, y, W), [value], [missed])[1]
 
     def allowed(size: Scalar) -> Scalar:
         return 0.85 * elapsed * (tolerance / size) ** (1 / (old.size + 1))
 
     absolute = allowed(jnp.max(jnp.abs(error) / jnp.maximum(jnp.abs(y), 1)))
-    relative = allowed(system.relative_error(t, y, error, system.rounding(y) / tolerance))
+    relative = allowed(flow.relative_error(t, y, error, flow.rounding(y) / tolerance))
     # Rounding in the samples can pass for a relative error, and would shrink the interval to zero.
-    shortest = 0.3 / system.speed(inside, y)
-    if system.band_count:  # That is the time of the fastest band, which has long come to rest.
-        is_late = system.eps_g(inside, y) < 1e8 * system.rounding(y)
-        shortest = jnp.maximum(shortest, 0.03 * t * is_late)
-    interval = jnp.fmin(absolute, jnp.fmax(relative, shortest))
+    interval = jnp.fmin(absolute, jnp.fmax(relative, flow.slow_time(inside, y)))
     errors = jnp.concatenate([missed[None], jax.lax.stop_gradient(own_errors)])
     return _Sampled(history, errors, interval, y, jnp.abs(y - last.y).max())
 
 
-def first_interval(tolerance: Scalar, field: Arguments, t: Scalar, y: Rows) -> Scalar:
+def first_interval(tolerance: Scalar, field: Arguments, t: Scalar) -> Scalar:
     """For a single sample, whose error grows with the square of the time."""
-    return 4 * jnp.sqrt(tolerance) / field.system.speed(field.inside(t), y)
+    return 4 * jnp.sqrt(tolerance) / field.flow.speed(field.inside(t))
 
 
-def count_causes(field: Arguments, t: Scalar, y: Rows) -> int:
-    return 1 + len(jax.eval_shape(_sample, field.system, t, y).errors)
+def count_causes(field: Arguments, t: Scalar, y: Y) -> int:
+    """Of the slow part's errors: its extrapolation, and each of its own guesses."""
+    return 1 + len(jax.eval_shape(_sample, field.flow, t, y)[1])
 
 
-_sample = jax.jit(System.slow)
+@jax.jit
+def _sample(flow: Flow, t: Scalar, y: Y) -> tuple[Slow, Float[Array, "guesses *slow"]]:
+    return flow.slow(t, y)

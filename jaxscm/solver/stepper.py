@@ -22,11 +22,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from jaxscm._core.differentiation import no_tangent, split_moving
 from jaxscm._core.precision import FULL, Scalar
 from jaxscm._core.settings import with_default_settings
-from jaxscm.model.system import Rows
+from jaxscm.flow.base import Y
 
 MOST_SLACK = 1e-3  # How far the controller may loosen the tolerance; see `Chatter`.
 
-Stages = Float[Array, "stages K columns"]
+Stages = Float[Array, "stages *y"]
 
 
 def guarded(solver: diffrax.AbstractSolver, rtol: Scalar, atol: Scalar) -> diffrax.AbstractSolver:
@@ -48,7 +48,7 @@ class Wrapper(diffrax.AbstractAdaptiveSolver):
     root_finder = property(lambda self: self.solver.root_finder)
     scan_kind = property(lambda self: self.solver.scan_kind)
 
-    def init(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Rows, args: Any) -> Any:
+    def init(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, args: Any) -> Any:
         return self.solver.init(terms, t0, t1, y0, args)
 
     def order(self, terms: AbstractTerm) -> int | None:
@@ -57,7 +57,7 @@ class Wrapper(diffrax.AbstractAdaptiveSolver):
     def error_order(self, terms: AbstractTerm) -> Any:
         return self.solver.error_order(terms)
 
-    def func(self, terms: AbstractTerm, t0: Any, y0: Rows, args: object) -> Any:
+    def func(self, terms: AbstractTerm, t0: Any, y0: Y, args: object) -> Any:
         return self.solver.func(terms, t0, y0, args)
 
 
@@ -67,12 +67,12 @@ class _GuardedSteps(Wrapper):
     rtol: Scalar
     atol: Scalar
 
-    def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Rows, *rest: PyTree) -> PyTree:
+    def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
         args, solver_state, made_jump = rest
         y1, error, k, state = _step((t0, t1, y0, args), self, terms, solver_state, made_jump)
         return y1, error, {"y0": y0, "y1": y1, "k": k}, state, diffrax.RESULTS.successful
 
-    def _may_be_kept(self, y0: Rows, y1: Rows, error: Rows) -> Bool[Array, ""]:
+    def _may_be_kept(self, y0: Y, y1: Y, error: Y) -> Bool[Array, ""]:
         allowed = self.atol + MOST_SLACK + self.rtol * jnp.maximum(jnp.abs(y0), jnp.abs(y1))
         return jnp.all((jnp.abs(error) <= 2 * allowed) & (allowed < jnp.inf))
 
@@ -89,17 +89,19 @@ def _step(
 @_step.def_jvp
 @with_default_settings
 def _step_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
-    (inputs, steps, terms, state, _), changes = primals, tangents[0]
+    inputs, steps, terms, state, _ = primals
+    changes = tangents[0]
     moving, fixed = split_moving(inputs, changes)
     tableau = steps.solver.tableau
 
-    def advance(moving: PyTree) -> tuple[Rows, Stages]:
-        _, _, y0, _ = combined = eqx.combine(moving, fixed)
-        k = _stages(tableau, terms, combined)
+    def advance(moving: PyTree) -> tuple[Y, Stages]:
+        t0, t1, y0, args = eqx.combine(moving, fixed)
+        k = _stages(tableau, terms, (t0, t1, y0, args))
         return y0 + _weighted(tableau.b_sol, k), k
 
     (y1, k), linear = jax.linearize(advance, moving)
-    y0, error = inputs[2], _weighted(tableau.b_error, k)
+    _, _, y0, _ = inputs
+    error = _weighted(tableau.b_error, k)
     usable = steps._may_be_kept(y0, y1, error)
     dy1, dk = linear(jax.tree.map(lambda d: jnp.where(usable, d, 0), changes))
     k = jnp.where(usable, k, 0)
@@ -120,11 +122,11 @@ def _stages(tableau: diffrax.ButcherTableau, terms: AbstractTerm, inputs: PyTree
         weights, c, place = row
         t = jnp.where(c == 1, t1, t0 + c * (t1 - t0))
         increment = (t1 - t0) * rates(t, y0 + _weighted(weights, k), args)
-        return jnp.where(place[:, None, None], increment, k), None
+        return jnp.where(jnp.expand_dims(place, range(1, k.ndim)), increment, k), None
 
     rows = a, np.append(0, tableau.c), np.eye(count, dtype=bool)
     return jax.lax.scan(stage, jnp.zeros((count, *y0.shape), y0.dtype), rows)[0]
 
 
-def _weighted(weights: Any, k: Stages) -> Rows:
+def _weighted(weights: Any, k: Stages) -> Y:
     return jnp.tensordot(jnp.asarray(weights, k.dtype), k, 1, precision=FULL)

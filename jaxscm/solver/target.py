@@ -1,8 +1,8 @@
-"""Ending a run where ε_g first falls to `until`, also if it rises again within the same step.
+"""Ending a run where the measure first falls to `until`, also if it rises again within that step.
 
-diffrax looks for an event only at the end of each step. So ε_g is sampled along every step, and a
-step that may have passed over the target is rejected. Shorter ones then either end below the
-target, or show that it is not reached.
+diffrax looks for an event only at the end of each step. So the measure is sampled along every
+step, and one that may have passed over the target is rejected. Shorter ones then either end below
+the target, or show that it is not reached.
 """
 
 from collections.abc import Callable
@@ -17,33 +17,34 @@ from jaxtyping import Array, Bool, Float, PyTree
 from numpy.polynomial.chebyshev import chebvander
 
 from jaxscm._core.precision import Scalar, full_dot
-from jaxscm.model.system import Rows
+from jaxscm.flow.base import Y
 from jaxscm.solver.stepper import Wrapper
 
 # Chebyshev's nodes on a step, and the matrix that interpolates them on a fine grid.
 _NODES = -np.cos(np.linspace(0, np.pi, 7))
 _FINE = chebvander(np.linspace(-1, 1, 64), 6) @ np.linalg.inv(chebvander(_NODES, 6))
-_DOUBT = 3e-3  # How far that may be off, as a part of ε_g's range on the step.
+_DOUBT = 3e-3  # How far that may be off, as a part of the measure's range on the step.
 _ITERATIONS = 20
 
 
 class WatchingTarget(Wrapper, diffrax.AbstractWrappedSolver):
     until: Scalar
 
-    def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Rows, *rest: PyTree) -> PyTree:
+    def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
         y1, error, dense, state, result = self.solver.step(terms, t0, t1, y0, *rest)
         t0, t1, fixed, args, until = jax.lax.stop_gradient((t0, t1, dense, rest[0], self.until))
         between = self.interpolation_cls(t0=t0, t1=t1, **fixed)
         times = t0 + (t1 - t0) * (_NODES + 1) / 2
-        samples = jax.vmap(lambda t: args.system.eps_g(t, between.evaluate(t)))(times)
-        noise = args.system.rounding(jax.lax.stop_gradient(y0))
+        samples = jax.vmap(lambda t: args.flow.measure(t, between.evaluate(t)))(times)
+        noise = args.flow.rounding(jax.lax.stop_gradient(y0))
         missed = _may_be_missed(full_dot(_FINE, samples - until), noise)
         return y1, jnp.where(missed, jnp.inf, error), dense, state, result
 
 
 def _may_be_missed(excess: Float[Array, " n"], noise: Scalar) -> Bool[Array, ""]:
     """Whether it comes close to zero and ends above, or crosses zero more than once."""
-    doubt, has_fallen = _DOUBT * jnp.ptp(excess), jnp.cumsum(excess <= 0) > 0
+    doubt = _DOUBT * jnp.ptp(excess)
+    has_fallen = jnp.cumsum(excess <= 0) > 0
     doubtful = jnp.where(excess[-1] > 0, excess.min() < doubt, jnp.any(has_fallen * excess > noise))
     return doubtful & (jnp.ptp(excess) > noise)
 
@@ -56,7 +57,8 @@ def first_root(function: Callable[[Scalar], Scalar], first: Scalar, last: Scalar
         value, slope = jax.jvp(function, [t], [jnp.ones_like(t)])
         newton = t - value / jnp.where(slope == 0, 1, slope)
         t, fixed = jax.lax.stop_gradient((t, newton))
-        low, high = jnp.where(value > 0, t, low), jnp.where(value > 0, high, t)
+        low = jnp.where(value > 0, t, low)
+        high = jnp.where(value > 0, high, t)
         chosen = jnp.where((low <= fixed) & (fixed <= high), fixed, (low + high) / 2)
         return low, chosen + (newton - fixed), high
 

@@ -1,6 +1,6 @@
 """A few states, evenly spread along the path of a run whose length is not known beforehand.
 
-After a run, the error of the averages is measured at these states. The output times would not do,
+After a run, the error of the rates is measured at these states. The output times would not do,
 since a user may ask for the last one alone.
 """
 
@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxscm._core.batching import in_one_kernel
 from jaxscm._core.precision import Scalar
+from jaxscm.flow.base import Y
 
 _BITS = 4
 _SLOTS = 2**_BITS - 1
@@ -27,14 +28,15 @@ class Waypoints(NamedTuple):
 
     length: Scalar
     times: Float[Array, " slots"]
-    states: Float[Array, "slots K columns"]
+    states: Float[Array, "slots *y"]
 
     @classmethod
-    def beginning(cls, t: Scalar, y: Float[Array, "K columns"]) -> "Waypoints":
+    def beginning(cls, t: Scalar, y: Y) -> "Waypoints":
         t, y = jax.lax.stop_gradient((t, y))
-        return cls(jnp.zeros((), y.dtype), jnp.full(_SLOTS + 1, t), jnp.tile(y, (_SLOTS + 1, 1, 1)))
+        states = jnp.broadcast_to(y, (_SLOTS + 1, *y.shape))
+        return cls(jnp.zeros((), y.dtype), jnp.full(_SLOTS + 1, t), states)
 
-    def after(self, t: Scalar, y: Float[Array, "K columns"], distance: Scalar) -> "Waypoints":
+    def after(self, t: Scalar, y: Y, distance: Scalar) -> "Waypoints":
         length = self.length + distance
         fraction, k = jnp.frexp(length / _SLOTS)
         spacing = length / _SLOTS / fraction
@@ -49,11 +51,11 @@ class Waypoints(NamedTuple):
 
         return Waypoints(length, written(self.times, t), written(self.states, y))
 
-    def ending(self, t: Scalar, y: Float[Array, "K columns"]) -> tuple[Array, Array]:
+    def ending(self, t: Scalar, y: Y) -> tuple[Array, Array]:
         """The times and states in order, up to this last one."""
         # A step that reaches `until` overshoots the end of the run.
         last = (self.times > t) | (np.arange(_SLOTS + 1) == _SLOTS)
         times = jnp.where(last, t, self.times)
-        states = jnp.where(last[:, None, None], y, self.states)
+        states = jnp.where(jnp.expand_dims(last, range(1, y.ndim + 1)), y, self.states)
         by_time = jnp.argsort(times)
         return times[by_time], states[by_time]

@@ -13,12 +13,14 @@ from jaxscm._core.precision import Scalar
 from jaxscm._core.settings import with_default_settings
 from jaxscm.averages import Errors, Request, Scheme
 from jaxscm.averages.refinement import is_doubtful, refine_each
+from jaxscm.flow.coordinates import Coordinates
+from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State
 from jaxscm.model.coverage import beyond_tables, has_tables
 from jaxscm.model.seeds import first_lost_seed
 from jaxscm.model.validation import are_possible, with_tables
 from jaxscm.results.sweep_table import Layout, blank
-from jaxscm.solver.options import Job, Plan
+from jaxscm.solver.options import Job, Stepping
 from jaxscm.sweeps.columns import take
 from jaxscm.sweeps.devices import idle_device
 from jaxscm.sweeps.grid import Problems
@@ -31,7 +33,8 @@ Batch = tuple[Scenario, State]  # Their arrays have a leading axis of points.
 class Recipe(NamedTuple):
     """How to solve the points of one structure."""
 
-    plan: Plan
+    stepping: Stepping
+    coordinates: Coordinates
     request: Request
     first: Scheme
     room: int
@@ -106,8 +109,9 @@ def _batches(
         while rows:
             check_wanted()
             batch = _stacked(task, scheme, rows[:room])
+            flows = NetworkFlow.of(*batch, scheme, recipe.coordinates)
+            job = Job(flows, recipe.stepping, task.alpha, task.until)
             try:
-                job = Job(recipe.plan, scheme, *batch, task.alpha, task.until)
                 solved = solve_batch(task.kernel, job, task.target, room, device, check_wanted)
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error) or room == 1:

@@ -1,20 +1,12 @@
-"""What a sweep was asked: as its Dataset's coordinates and attributes, and as a store's digests."""
+"""What a sweep was asked, as its Dataset's coordinates and attributes."""
 
-import dataclasses
-import hashlib
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxscm._core.digests import printed_digest
 from jaxscm._core.lazy import xarray
-from jaxscm._core.lifting import Lifted, Program
-from jaxscm._core.modules import parameters
-from jaxscm.model.fields import Declared
 from jaxscm.results.layout import arrays_of, dims_of
-from jaxscm.results.records import stored_fields, to_record
+from jaxscm.results.records import to_record
 from jaxscm.results.sweep_table import Layout, without_variables
 from jaxscm.sweeps.columns import Column
 from jaxscm.sweeps.grid import Axes, Grid
@@ -60,42 +52,6 @@ def _described(grid: Grid, alpha: np.ndarray) -> dict[str, Any]:
     span = float(start.alpha), float(alpha[-1])
     owners = {"scenario": scenario} if "start" in swept else {"scenario": scenario, "start": start}
     return {
-        role: {name: to_record(x, span) for name, _, x in stored_fields(owner) if name not in swept}
+        role: {name: to_record(x, span) for name, x in owner._stored().items() if name not in swept}
         for role, owner in owners.items()
     }
-
-
-def identities(parts: Mapping[str, Any]) -> Iterator[dict[str, str]]:
-    """A digest of each part, the same in any process. Then those that release 0.1 may have made."""
-    for colour in (None, False, True):
-        found = {name: hashlib.sha256() for name in parts}
-        for name, digest in found.items():
-            for piece in _pieces(parts[name], colour):
-                digest.update(len(piece).to_bytes(8, "little") + piece)
-        yield {name: digest.hexdigest() for name, digest in found.items()}
-
-
-def _pieces(value: object, colour: bool | None) -> Iterator[bytes]:
-    if isinstance(value, Lifted) and colour is None:  # Its name is no part of what it computes.
-        yield from _pieces(parameters(value) | {"_name": None}, colour)
-    elif isinstance(value, Program):
-        is_new = colour is None
-        yield (value.digest if is_new else printed_digest(value.with_slope, bool(colour))).encode()
-    elif dataclasses.is_dataclass(value):
-        yield type(value).__name__.encode()
-        if isinstance(value, Declared):
-            yield from _pieces({name: x for name, _, x in stored_fields(value)}, colour)
-        else:
-            yield from _pieces(parameters(value), colour)
-    elif isinstance(value, Mapping):
-        yield from _pieces([item for item in value.items() if item[1] is not None], colour)
-    elif isinstance(value, tuple | list):
-        yield f"{len(value)} items".encode()
-        for item in value:
-            yield from _pieces(item, colour)
-    elif isinstance(value, np.ndarray | jax.Array) and value.dtype.kind != "U":
-        yield from (str(value.shape).encode(), np.asarray(value, "<f8").tobytes())
-    elif isinstance(value, np.ndarray):
-        yield from _pieces(value.tolist(), colour)
-    else:
-        yield str(getattr(value, "__qualname__", value)).encode()

@@ -5,6 +5,7 @@ at once under `vmap`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +15,16 @@ from jaxtyping import Array, Int
 
 from jaxscm._core.background import wait_for
 from jaxscm._core.compiling import Jitted
-from jaxscm._core.modules import assemble
 from jaxscm._core.precision import Scalar
 from jaxscm.averages import Errors
+from jaxscm.curves.curve import labelled
+from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State, equations
 from jaxscm.model.paths import with_numbers
 from jaxscm.model.validation import check_schedules
-from jaxscm.solver.curve import Curve
-from jaxscm.solver.driver import Slice, in_slices
+from jaxscm.solver.driver import in_slices
 from jaxscm.solver.integration import fits_one_kernel, integrate
-from jaxscm.solver.loop import Resumption
-from jaxscm.solver.options import Job
+from jaxscm.solver.options import Job, Resumption
 from jaxscm.sweeps.columns import take
 from jaxscm.sweeps.outputs import Outputs, slope_name
 
@@ -43,24 +43,38 @@ class Kernel(NamedTuple):
     in_turn: bool
 
 
+def _problem(job: Job) -> tuple[Scenario, State]:
+    assert isinstance(job.flow, NetworkFlow)
+    return job.flow.scenario, job.flow.start
+
+
+def _with_problem(job: Job, scenario: Scenario, start: State) -> Job:
+    assert isinstance(job.flow, NetworkFlow)
+    return replace(job, flow=job.flow.changed(scenario=scenario, start=start))
+
+
 def _solve_point(outputs: Outputs, job: Job, target: Scalar | None) -> Solved:
-    _, scheme, scenario, start, alpha, until, _, _ = job
-    valid = check_schedules(scenario, start.alpha, alpha[-1])
+    assert isinstance(job.flow, NetworkFlow)
+    scheme = job.flow.scheme
+    scenario, start = _problem(job)
+    valid = check_schedules(scenario, start.alpha, job.times[-1])
+    job = replace(job, valid=None if valid is True else valid)
 
     def solve(numbers: dict[str, Array]) -> tuple[dict[str, Array], Solved]:
         varied, first = with_numbers(scenario, start, numbers)
-        undecided = None if valid is True else valid
-        results, errors = integrate(job._replace(scenario=varied, start=first, valid=undecided))
-        paused = results.pop("paused", None)
-        curve = assemble(Curve, **results, alpha=alpha, until=until)
+        trajectory = integrate(_with_problem(job, varied, first))
+        curve = labelled(trajectory, alpha=job.times, until=job.until)
         last = curve.eps_g[-1]
-        if until is not None:
+        if job.until is not None:
             last = equations.eps_g(varied, equations.averages_for(varied, scheme), curve.final)
         variables = outputs.measure(curve, last, target)
         smooth = {name: variables[name] for name in outputs.with_slopes}
-        return smooth, Solved(variables, curve.final, errors, paused)
+        return smooth, Solved(
+            variables, curve.final, Errors(**trajectory.errors), trajectory.paused
+        )
 
-    if not (numbers := outputs.numbers(scenario, start)):
+    numbers = outputs.numbers(scenario, start)
+    if not numbers:
         return solve({})[1]
     slopes, solved = jax.jacfwd(solve, has_aux=True)(numbers)
     for name, by_path in slopes.items():
@@ -71,14 +85,17 @@ def _solve_point(outputs: Outputs, job: Job, target: Scalar | None) -> Solved:
 
 
 def _solve_batch(kernel: Kernel, job: Job, target: Scalar | None, count: Int[Array, ""]) -> Solved:
-    """The job's scenario, start and paused state have a leading axis, of which `count` matter."""
+    """The flow's problem and the paused state have a leading axis, of which `count` matter."""
 
     def one(row: tuple[Scenario, State, Any]) -> Solved:
-        own = job.resumption and job.resumption._replace(state=row[2])
-        point = job._replace(scenario=row[0], start=row[1], resumption=own)
+        scenario, start, paused = row
+        point = _with_problem(job, scenario, start)
+        if job.resumption:
+            point = replace(point, resumption=job.resumption._replace(state=paused))
         return _solve_point(kernel.outputs, point, target)
 
-    rows: Any = job.scenario, job.start, job.resumption and job.resumption.state
+    scenarios, starts = _problem(job)
+    rows = scenarios, starts, job.resumption.state if job.resumption else None
     if not kernel.in_turn:
         return jax.vmap(one)(rows)
     solve = jax.jit(one)
@@ -87,7 +104,7 @@ def _solve_batch(kernel: Kernel, job: Job, target: Scalar | None, count: Int[Arr
         return jax.tree.map(jnp.zeros_like, solve.eval_shape(row))
 
     # Unlike a loop up to `count`, a scan lets JAX drop diffrax's unused callbacks.
-    wanted = jnp.arange(len(job.start.Q)) < count
+    wanted = jnp.arange(len(starts.Q)) < count
     return jax.lax.map(lambda row: jax.lax.cond(row[0], solve, skip, row[1]), (wanted, rows))
 
 
@@ -100,23 +117,24 @@ def solve_batch(
     """The program has `room` for so many points, and serves fewer too. `check` raises to end it."""
 
     def points(rows: np.ndarray | int) -> Job:
-        return job._replace(scenario=take(job.scenario, rows), start=take(job.start, rows))
+        return _with_problem(job, *take(_problem(job), rows))
 
-    count, first = len(job.start.Q), points(0)
+    count = len(_problem(job)[1].Q)
+    first = points(0)
     program = _PROGRAMS[kernel.in_turn and fits_one_kernel(first)]
     filled = points(np.minimum(np.arange(room), count - 1))
     filled, *others = jax.device_put((filled, target, np.int32(count)), device)
 
-    def advance(resumption: Resumption | None = None) -> Slice:
-        solved = program(
-            kernel, filled._replace(resumption=jax.device_put(resumption, device)), *others
-        )
+    def advance(resumption: Resumption | None) -> tuple[Solved, Array | None, Array]:
+        resumed = replace(filled, resumption=jax.device_put(resumption, device))
+        solved = program(kernel, resumed, *others)
         wait_for(solved.variables["status"])
-        return Slice(solved._replace(paused=None), solved.paused, solved.variables["status"])
+        return solved._replace(paused=None), solved.paused, solved.variables["status"]
 
     # A core takes so few points only if each is costly. A pause would lose the slopes.
     if kernel.in_turn and room <= _FEW_POINTS and not kernel.outputs.wrt:
-        solved = in_slices(advance, lambda _: check(), first, room)
+        for solved in in_slices(advance, first, room):  # noqa: B007
+            check()
     else:
-        solved = advance().found
+        solved, _, _ = advance(None)
     return take(jax.device_get(solved), slice(count))

@@ -13,12 +13,12 @@ from jaxscm._core.errors import Status
 from jaxscm._core.inputs import unknown
 from jaxscm._core.modules import assemble, parameters
 from jaxscm._core.precision import Scalar
+from jaxscm.curves.curve import Curve
 from jaxscm.model import EVOLVING, Scenario, State
 from jaxscm.model.paths import differentiated
 from jaxscm.objectives import time_to_error
 from jaxscm.results.layout import LabelledArray, dims_of, outcome, over_time
 from jaxscm.results.sweep_table import Layout, Variable
-from jaxscm.solver.curve import Curve
 
 _OVER_TIME = "eps_g", *EVOLVING
 _CHOICES = *_OVER_TIME, "final_error", "time_to_error", *(f"final_{name}" for name in EVOLVING)

@@ -15,25 +15,27 @@ from jaxscm._core.inputs import unknown
 from jaxscm._core.precision import dtype
 from jaxscm.activations.table import ActivationTable
 from jaxscm.averages import Request, Scheme
+from jaxscm.curves.options import Options
+from jaxscm.flow.coordinates import Coordinates
 from jaxscm.model import Scenario, State, declared, validation
-from jaxscm.model.system import state_numbers
 from jaxscm.results.sweep_table import Layout, Table, bytes_per_point
-from jaxscm.solver.options import MAX_STEPS, Plan, as_plan
+from jaxscm.solver.options import Stepping
 from jaxscm.sweeps.chunk import Recipe
 from jaxscm.sweeps.devices import Capacity, Demand
 from jaxscm.sweeps.grid import MAX_POINTS, Grid
 from jaxscm.sweeps.outputs import Outputs
 
-_DEFAULTS = dict.fromkeys(["order", "method", "resolution", "rtol", "atol", "solver", "adjoint"])
 _SAMPLES = 64
 _FEW_POINTS = 256  # More of one structure are worth a program of their own.
-_MOST_CHUNKS, _MOST_CHUNK_BYTES = 10_000, 2**29
+_MOST_CHUNKS = 10_000
+_MOST_CHUNK_BYTES = 2**29
 
 
 class StructurePlan(NamedTuple):
     """Of one structure."""
 
-    plan: Plan
+    stepping: Stepping
+    coordinates: Coordinates
     request: Request
     first: Scheme
     layout: Layout
@@ -42,18 +44,24 @@ class StructurePlan(NamedTuple):
 
     def recipe(self, capacity: Capacity, most: int = MAX_POINTS) -> Recipe:
         share = min(math.ceil(self.points / capacity.devices), most)
-        return Recipe(self.plan, self.request, self.first, capacity.room(self.demand, share))
+        room = capacity.room(self.demand, share)
+        return Recipe(self.stepping, self.coordinates, self.request, self.first, room)
 
 
-def as_options(given: dict[str, Any]) -> dict[str, Any]:
-    options = _DEFAULTS | {"max_steps": MAX_STEPS}
-    for name in given.keys() - options.keys():
-        raise unknown("option of sweep", name, [*options, "until", "keep", "wrt", "chunk_size"])
-    return options | given
+def as_options(given: dict[str, Any]) -> Options:
+    if given.get("adjoint") is not None:
+        raise ValueError(
+            "sweep takes no adjoint, since `wrt` always uses forward mode; leave it out."
+        )
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name in given.keys() - known:
+        known.remove("adjoint")
+        raise unknown("option of sweep", name, [*known, "until", "keep", "wrt", "chunk_size"])
+    return Options(**given)
 
 
 def plan_structure(
-    grid: Grid, structure: int, alpha: np.ndarray, outputs: Outputs, options: dict[str, Any]
+    grid: Grid, structure: int, alpha: np.ndarray, outputs: Outputs, options: Options
 ) -> StructurePlan:
     points = grid.points_of(structure)
     spread = points[np.linspace(0, len(points) - 1, min(len(points), _SAMPLES)).astype(int)]
@@ -81,17 +89,17 @@ def plan_structure(
         validation.scheme_for_curve(request, problem, variance, traced=False, shared=shared)
         for request, problem in zip(asked, three, strict=True)
     ]
-    n = max(range(len(tries)), key=lambda n: _effort(tries[n]))
+    request, first = max(zip(asked, tries, strict=True), key=lambda pair: _effort(pair[1]))
 
     varied = [path.partition(".")[0] for path in (*(x.key for x in grid.columns), *outputs.wrt)]
-    plan = as_plan(asked[n], options, validation.moves_v(scenario, varied))
-    plan = dataclasses.replace(plan, adjoint=diffrax.ForwardMode() if outputs.wrt else None)
+    coordinates = Coordinates.of(scenario, start, varied)
+    adjoint = diffrax.ForwardMode() if outputs.wrt else None
+    stepping = dataclasses.replace(options.stepping(request), adjoint=adjoint)
     layout = outputs.layout(scenario, start, len(alpha))
-    demand = _demand(
-        validation.with_tables(scenario, tries[n]), start, tries[n], len(alpha), passes, layout
-    )
-    together = len(grid) if any(tries[n].tables) else len(points)
-    return StructurePlan(plan, asked[n], tries[n], layout, demand, together)
+    tabulated = validation.with_tables(scenario, first)
+    demand = _demand(tabulated, coordinates, first, len(alpha), passes, layout)
+    together = len(grid) if any(first.tables) else len(points)
+    return StructurePlan(stepping, coordinates, request, first, layout, demand, together)
 
 
 def default_chunk_size(capacity: Capacity, plans: list[StructurePlan], table: Table) -> int:
@@ -104,11 +112,10 @@ def default_chunk_size(capacity: Capacity, plans: list[StructurePlan], table: Ta
     return max(min(size, _MOST_CHUNK_BYTES // bytes_per_point(table.layout)), 1)
 
 
-def _request(
-    scenario: Scenario, start: State, outputs: Outputs, options: dict[str, Any]
-) -> Request:
-    accuracy = options["order"], options["method"], options["resolution"]
-    request = validation.as_request(scenario, start, *accuracy)
+def _request(scenario: Scenario, start: State, outputs: Outputs, options: Options) -> Request:
+    request = validation.as_request(
+        scenario, start, options.order, options.method, options.resolution
+    )
     owners = (declared(Scenario).get(path.partition(".")[0]) for path in outputs.wrt)
     varies = any(field and field.kind == "activation" for field in owners)
     return dataclasses.replace(request, varies_activations=varies)
@@ -119,16 +126,20 @@ def _effort(scheme: Scheme) -> tuple[Any, ...]:
 
 
 def _demand(
-    scenario: Scenario, start: State, scheme: Scheme, times: int, passes: int, layout: Layout
+    scenario: Scenario,
+    coordinates: Coordinates,
+    scheme: Scheme,
+    times: int,
+    passes: int,
+    layout: Layout,
 ) -> Demand:
-    K, M = start.R.shape
-    f, g = scenario._activations()[-2:]
-    network = f, g, K, M
+    activations = scenario._activations()[-2:]
+    network = *activations, coordinates.K, coordinates.M
     pairs, rates = scheme.sizes(*network)
-    finer = scheme.finer().sizes(*network)[0]
-    state = state_numbers(scenario, start)
-    # The stages and the waypoints; the saved states and their ε_g; the 16 estimates of the error.
-    numbers = passes * (60 * state + 4 * rates + times * (3 * K * (K + M + 1) + pairs)) + 16 * finer
-    tables = sum(2 * g.values.nbytes for g in network[:2] if isinstance(g, ActivationTable))
-    work, working_bytes = passes * (rates + state), numbers * dtype().itemsize
+    stepping = 60 * coordinates.size + 4 * rates  # The stages and the waypoints.
+    saving = times * (3 * coordinates.head_size + pairs)
+    auditing = 16 * scheme.finer().sizes(*network)[0]
+    working_bytes = (passes * (stepping + saving) + auditing) * dtype().itemsize
+    tables = sum(2 * g.values.nbytes for g in activations if isinstance(g, ActivationTable))
+    work = passes * (rates + coordinates.size)
     return Demand(work, bytes_per_point(layout), working_bytes, tables)

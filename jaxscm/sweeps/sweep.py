@@ -1,6 +1,7 @@
 """`sweep`: check everything, solve the missing chunks, gather them, and report failed points."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,19 +15,25 @@ from jaxscm._core.precision import dtype
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
 from jaxscm.averages import as_method, to_text
+from jaxscm.curves.options import Options
 from jaxscm.model import Scenario, State, validation
 from jaxscm.results.atomic import PathLike
 from jaxscm.results.store import Store
 from jaxscm.results.sweep_table import Chunked, InMemory, Table, widest
 from jaxscm.solver.driver import padded
 from jaxscm.sweeps.chunk import Chunk, Recipe, Task
-from jaxscm.sweeps.description import empty_dataset, identities
+from jaxscm.sweeps.description import empty_dataset
 from jaxscm.sweeps.grid import MAX_POINTS, Grid, Points, as_axes
+from jaxscm.sweeps.identity import identity
 from jaxscm.sweeps.kernel import Kernel
 from jaxscm.sweeps.outputs import as_names, as_outputs
 from jaxscm.sweeps.planning import as_options, default_chunk_size, plan_structure
 from jaxscm.sweeps.starts import with_drawn_starts
 from jaxscm.sweeps.workers import Workers
+
+# Stores of format versions 1 and 2 hold these options even at their defaults. Any other is left out
+# while it has its default, so that a new option changes no store's identity.
+_ALWAYS_STORED = "order", "method", "resolution", "rtol", "atol", "max_steps", "solver"
 
 
 @with_default_settings
@@ -65,7 +72,7 @@ def sweep(
         chunk_size: the most points in one piece of work; by default fitted to the device.
         throw: raise `SolveError` at the end if a point failed. Its `curve` is the Dataset.
         progress: show a progress bar; by default on a terminal and in a notebook.
-        until, options: those of `solve`, such as `rtol`, `order` and `method`.
+        until, options: those of `solve` but `adjoint`, such as `rtol`, `order` and `method`.
 
     Returns:
         The kept variables, and each point's `status`, `steps`, `truncation_error` and
@@ -84,8 +91,10 @@ def sweep(
     validation.check_scenario_type(scenario)
     if not is_top_level() or is_traced((scenario, start, alpha)):
         raise ValueError("sweep cannot run under jit, vmap or grad; for slopes, give it `wrt`.")
-    options, workers = as_options(options), Workers(client)
-    throw, progress = as_flag("throw", throw), as_progress(progress)
+    chosen = as_options(options)
+    workers = Workers(client)
+    throw = as_flag("throw", throw)
+    progress = as_progress(progress)
     chunk_size = None if chunk_size is None else as_count("chunk_size", chunk_size, MAX_POINTS)
     alpha = np.asarray(validation.as_times(alpha, None)[0])
     levels = {
@@ -95,26 +104,28 @@ def sweep(
     if target is not None and len(alpha) < 2:
         raise ValueError("target needs many times in alpha; or give `until`, which needs one.")
     axes = as_axes(over, scenario, start)
-    validation.check_types(scenario, start := with_drawn_starts(axes, scenario, start))
+    start = with_drawn_starts(axes, scenario, start)
+    validation.check_types(scenario, start)
     grid = Grid(scenario, start, axes, as_names("wrt", wrt or ()))
     examples = (grid.problem(grid.points_of(n)[0]) for n in range(grid.structures))
     outputs = as_outputs(keep, wrt, **levels, examples=examples)
-    plans = [plan_structure(grid, n, alpha, outputs, options) for n in range(grid.structures)]
+    plans = [plan_structure(grid, n, alpha, outputs, chosen) for n in range(grid.structures)]
     _require_a_possible_point(grid, alpha)
 
     layout = widest(each.layout for each in plans)
-    settings = _settings(options, levels)
+    settings = _settings(chosen, levels)
     table = Table(empty_dataset(grid, axes, alpha, layout, settings), grid.sizes, layout)
     results: InMemory | Store
     if store is None:
         results = InMemory(table)
     else:
         asked = {"scenario": grid.base[0], "start": grid.base[1], "alpha": alpha, **settings}
-        asked |= {"solver": options["solver"], "keep or wrt": outputs}
+        asked |= {"solver": chosen.solver, "keep or wrt": outputs}
         asked |= {"over": (grid.sizes, grid.columns, axes.coordinates)}
-        if any(terms := [each.request.terms for each in plans]):
+        terms = [each.request.terms for each in plans]
+        if any(terms):
             asked["the code of the terms"] = terms
-        results = Store.resumed(store, table, identities(asked))
+        results = Store.resumed(store, table, identity(asked))
 
     if results.is_complete():
         results.begin(results.chunk_size)
@@ -124,7 +135,8 @@ def sweep(
         results.begin(size)
         recipes = [each.recipe(capacity, size) for each in plans]
         times = padded(alpha, start.Q.size + start.R.size)
-        kernel, float64 = Kernel(outputs, capacity.in_turn), dtype() == np.float64
+        kernel = Kernel(outputs, capacity.in_turn)
+        float64 = dtype() == np.float64
         task = Task([], kernel, times, levels["until"], levels["target"], layout, float64)
         _gather(results, workers.run(_tasks(results, size, grid, recipes, task)), progress)
     dataset = results.dataset()
@@ -140,13 +152,19 @@ def _require_a_possible_point(grid: Grid, alpha: np.ndarray) -> None:
     raise ValueError(_fault(grid, 0, alpha))
 
 
-def _settings(options: dict[str, Any], levels: dict[str, Any]) -> dict[str, Any]:
+def _settings(options: Options, levels: dict[str, Any]) -> dict[str, Any]:
     """As they were given, so None stands for a default, which may differ from point to point."""
-    method, numbers = as_method(options["method"]), options | levels
-    names = "order", "resolution", "rtol", "atol", "max_steps", "until", "target"
-    return {name: None if numbers[name] is None else float(numbers[name]) for name in names} | {
+    given = {
+        field.name: getattr(options, field.name)
+        for field in dataclasses.fields(options)
+        if field.name in _ALWAYS_STORED or getattr(options, field.name) != field.default
+    }
+    method = as_method(given.pop("method"))
+    solver = given.pop("solver")
+    numbers = {name: None if x is None else float(x) for name, x in (given | levels).items()}
+    return numbers | {
         "method": None if method is None else to_text(method),
-        "solver": options["solver"] and type(options["solver"]).__name__,
+        "solver": None if solver is None else type(solver).__name__,
         "precision": dtype().name,
     }
 

@@ -1,10 +1,10 @@
 """The methods for the η² term as users name them, and the one place that picks among them."""
 
 import dataclasses
-from typing import Any
 
-from jaxscm._core.inputs import as_count, as_floats, concrete, spelling, unknown
+from jaxscm._core.inputs import as_count, as_floats, concrete
 from jaxscm._core.precision import by_precision
+from jaxscm._core.text import parsed
 from jaxscm.activations.base import Activations
 from jaxscm.activations.inspection import may_have_corner
 from jaxscm.activations.named import TwoSlopes, erf
@@ -91,25 +91,7 @@ def as_method(method: object) -> Method | None:
         return method()
     if not isinstance(method, str):
         raise ValueError(f"method must be an object from jaxscm.methods or None, got {method!r}.")
-    name, _, listed = method.lower().partition(":")
-    kinds = {spelling(known): kind for known, kind in BY_NAME.items()}
-    if (kind := kinds.get(spelling(name))) is None:
-        raise unknown("method", name.strip(), BY_NAME)
-    fields = [field.name for field in dataclasses.fields(kind)]
-    settings: dict[str, Any] = {}
-    for item in filter(str.strip, listed.split(",")):
-        key, _, text = (part.strip() for part in item.rpartition("="))
-        if not fields:
-            raise ValueError(f"The method {name.strip()} has no settings; write its name alone.")
-        if (key := key or fields[0]) not in fields:
-            raise unknown("setting", key, fields)
-        if key in settings:
-            raise ValueError(f"{key} is given twice in {method!r}; keep one.")
-        try:
-            settings[key] = float(text)
-        except ValueError:
-            raise ValueError(f"Cannot read {key} in {method!r}; give a number.") from None
-    return kind(**settings)
+    return parsed("method", method, BY_NAME)
 
 
 def to_text(method: Method) -> str:

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.grids import even_rule, reach, split_plane, split_rule
 from jaxscm.averages.hermite import project_by_recurrence, projection, weighted_basis
-from jaxscm.averages.pair import clip_rounding
 
 Matrix = Float[Array, "2 2"]
 Coefficients = Float[Array, "order order"]

@@ -1,0 +1,110 @@
+"""All that jaxscm uses of its libraries beyond their documented interfaces.
+
+`pyproject.toml` bounds JAX, Equinox and diffrax to the versions that CI tests, and this file is the
+one to read before a bound is raised. A name that only buys speed may be missing. It is then None,
+and the results stay the same.
+"""
+
+import importlib
+from typing import Any, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jaxlib
+from jax.extend import core
+from jax.interpreters import ad
+from jaxtyping import Array, Bool, PyTree
+
+
+def _optional(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+# JAX picks its cache's compression by what is installed, and has no public way to undo it.
+decompress_executable = _optional("jax._src.compilation_cache", "decompress_executable")
+
+_set_xla_metadata = _optional("jax.experimental.xla_metadata", "set_xla_metadata")
+_dce_jaxpr = _optional("jax.interpreters.partial_eval", "dce_jaxpr")
+# The marks and options below are internal to XLA, so only the version that needs them gets them.
+TUNES_XLA = jaxlib.__version__ == "0.10.2" and None not in (_set_xla_metadata, _dce_jaxpr)
+
+
+def cpu_compiler_options(one_kernel: bool) -> dict[str, Any]:
+    # The older code generator takes a third less time, and its code is as fast.
+    options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_prefer_vector_width": 512}
+    # A marked call cannot hold the library calls that XLA would otherwise emit.
+    return options | {"xla_cpu_experimental_ynn_fusion_type": ""} if one_kernel else options
+
+
+def marked_as_one_kernel(results: PyTree) -> PyTree:
+    """`results` must be those of a jitted call."""
+    return _set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+
+def without_dead_code(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[bool]]:
+    """Also says which of its arguments are left."""
+    return _dce_jaxpr(jaxpr, True)
+
+
+def with_arguments(jaxpr: core.Jaxpr, arguments: list[core.Var], equations: list) -> core.Jaxpr:
+    """A jaxpr with the same results and no constants."""
+    unnamed = jaxpr.debug_info._replace(arg_names=None)
+    return core.Jaxpr((), arguments, jaxpr.outvars, equations, jaxpr.effects, unnamed)
+
+
+def is_derivative_rule(parameter: object) -> bool:
+    """Of an equation, such as `custom_jvp_call`."""
+    return hasattr(parameter, "call_wrapped")
+
+
+def has_forward_tangent(leaf: object) -> bool:
+    return isinstance(leaf, ad.JVPTracer)
+
+
+def is_blank_field(value: object) -> bool:
+    """Equinox's mark, in the structure of a module, for a field that the module lacks."""
+    return repr(value) == "Missing"
+
+
+def with_output_times(saveat: diffrax.SaveAt, times: Array) -> diffrax.SaveAt:
+    return eqx.tree_at(lambda at: at.subs.ts, saveat, times)
+
+
+class LoopState(NamedTuple):
+    """What diffrax's loop carries from step to step, as an adjoint is given it."""
+
+    state: Any
+
+    @property
+    def t(self) -> Array:
+        return self.state.tprev
+
+    @property
+    def y(self) -> Array:
+        return self.state.y
+
+    @property
+    def met_event(self) -> Bool[Array, ""]:
+        return self.state.event_mask
+
+    def last_step(self, solver: diffrax.AbstractSolver) -> Any:
+        """Its interpolation, which is kept only for a run with an event."""
+        ends = {"t0": self.state.event_tprev, "t1": self.state.event_tnext}
+        return solver.interpolation_cls(**ends, **self.state.event_dense_info)
+
+    def unpaused(self, condition: Bool[Array, ""] | bool = True) -> Any:
+        """The state, with no mark of having run out of steps if the condition holds."""
+        result = self.state.result
+        is_paused = condition & (result == diffrax.RESULTS.max_steps_reached)
+        result = diffrax.RESULTS.where(is_paused, diffrax.RESULTS.successful, result)
+        return eqx.tree_at(lambda state: state.result, self.state, result)
+
+    def split(self, may_jump: bool) -> tuple[Any, Any]:
+        """What a pause must keep, and the rest. diffrax skips work if it knows of no jump."""
+        kept = jax.tree.map(lambda _: True, self.state)
+        kept = eqx.tree_at(lambda state: state.made_jump, kept, may_jump)
+        return eqx.partition(self.state, kept)

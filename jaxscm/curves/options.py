@@ -1,0 +1,65 @@
+"""The options of `solve`. Sweeps, files, flags and `Curve.settings` take theirs from here."""
+
+import dataclasses
+from typing import Any
+
+from jaxscm._core.inputs import as_count, as_positive
+from jaxscm._core.precision import by_precision, epsilon
+from jaxscm.averages import Request, Scheme
+from jaxscm.flow.network import PROMISE_OVER_RTOL
+from jaxscm.solver.options import Stepping, check_solver_and_adjoint, option
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Stepping):
+    """As they were given, where None leaves the choice to us, or as a curve has used them."""
+
+    order: Any = option(int, "Terms of the Hermite series.")
+    method: Any = option(
+        str, "For the η² term: closed-form, pair-series:tolerance=1e-6, sobol:32768, ..."
+    )
+    resolution: Any = option(int, "Fix how finely to average.")
+
+    def stepping(self, request: Request) -> Stepping:
+        """The integrator's part, checked and with its tolerances filled in."""
+        rtol = _default_rtol(request) if self.rtol is None else self.rtol
+        rtol = _as_tolerance("rtol", rtol, least=4.5 * epsilon())
+        atol = _as_tolerance("atol", rtol / 100 if self.atol is None else self.atol, least=1e-30)
+        check_solver_and_adjoint(self)
+        max_steps = as_count("max_steps", self.max_steps, 10**8)
+        return Stepping(rtol, atol, max_steps, self.solver, self.adjoint)
+
+
+# Those that can be typed, each with its type and its help.
+TYPED: dict[str, tuple[type, str]] = {
+    field.name: (field.metadata["typed"], field.metadata["help"])
+    for field in dataclasses.fields(Options)
+    if field.metadata["typed"]
+}
+
+
+def as_used(stepping: Stepping, request: Request, scheme: Scheme) -> Options:
+    """For `Curve.settings`. The solver and the adjoint are given by name, as a file holds them."""
+    names = {"solver": _name_of(stepping.solver), "adjoint": _name_of(stepping.adjoint)}
+    return Options(
+        **vars(stepping) | names,
+        order=scheme.order,
+        method=request.method_in(scheme),
+        resolution=scheme.resolution,
+    )
+
+
+def _name_of(choice: object) -> str:
+    return "automatic" if choice is None else type(choice).__name__
+
+
+def _default_rtol(request: Request) -> float:
+    matching = float(f"{request.promise / PROMISE_OVER_RTOL:.3g}") if request.method else 0
+    return by_precision(float64=min(max(matching, 1e-9), 1e-6), float32=1e-5)
+
+
+def _as_tolerance(name: str, value: object, least: float) -> float:
+    tolerance = as_positive(name, value)
+    if not least <= tolerance < 1:
+        raise ValueError(f"{name} must be a plain number from {least:.0e} to 1, got {value}.")
+    return tolerance

@@ -1,0 +1,58 @@
+"""Telling the user how a run has ended."""
+
+from jaxscm._core.errors import (
+    RUNAWAY,
+    AccuracyWarning,
+    SolveError,
+    Status,
+    describe,
+    raise_at_run_time,
+    warn,
+)
+from jaxscm._core.inputs import concrete
+from jaxscm._core.modules import assemble, parameters
+from jaxscm.averages import Errors, Request, Scheme, accuracy
+from jaxscm.curves.curve import OVER_TIME, Curve
+
+
+def reported(curve: Curve, errors: Errors, request: Request, used: Scheme, throw: bool) -> Curve:
+    """Raise or warn as `curve.status` requires; under `jit` and `vmap`, at run time."""
+    code = concrete(curve.status)
+    if code is None:
+        return _checked_at_run_time(curve) if throw else curve
+    status = Status(int(code))
+    if status == Status.SUCCESS:
+        return curve
+
+    cause = request.likely_cause(used, errors)
+    # The averages are always rough at the norms of a runaway, which says nothing of its cause.
+    rough = used.order is None and errors.truncation > request.promise and errors.variance < RUNAWAY
+    if status == Status.NUMERICAL_FAILURE:
+        variance = accuracy.largest_variance(curve.final.Q, curve.scenario.T) or 1.0
+        if overflow := accuracy.overflow(request.activations, variance):
+            rough = True
+            cause = overflow
+    if throw and status != Status.INACCURATE:
+        message = _failure(curve, status)
+        raise SolveError(f"{message} {cause}" if rough else message, curve)
+    if rough or status == Status.INACCURATE:
+        warn(
+            f"This curve may be off by more than {request.promise:.0e}: its truncation_error is "
+            f"{float(errors.truncation):.1e}. {cause}",
+            AccuracyWarning,
+        )
+    return curve
+
+
+def _checked_at_run_time(curve: Curve) -> Curve:
+    """Only results pass through the check, so that using any of them triggers it."""
+    results = {name: getattr(curve, name) for name in (*OVER_TIME, "final", "status")}
+    return assemble(Curve, **parameters(curve) | raise_at_run_time(curve.status, results))
+
+
+def _failure(curve: Curve, status: Status) -> str:
+    alpha = concrete(curve.final.alpha)
+    largest = concrete(curve.final.Q.max())
+    where = f" at α = {alpha:.6g}, where Q reaches {largest:.3g}"
+    what = describe(status, where, steps=f"{curve.settings.max_steps:,} ")
+    return f"{what}, or pass throw=False for the part that it reached."

@@ -1,0 +1,204 @@
+"""The seam between a model and the solver: dy/dt = f(t, y) for one array y.
+
+A flow owns the layout of y, its rates, the scale on which its errors count, and the resolvent of
+its Jacobian. A new one defines `begun`, `rates` and `measure`. All else has a default that suits a
+small system with exact rates, and numbers of order one.
+"""
+
+import abc
+import math
+from typing import Any, NamedTuple, Protocol, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Inexact, Int, PyTree
+
+from jaxscm._core.linalg import inverses
+from jaxscm._core.precision import FULL, Scalar, epsilon
+from jaxscm.schedules.base import AbstractSchedule
+
+Y = Float[Array, "*y"]  # One array, since diffrax pays for each leaf.
+Slow = Float[Array, "*slow"]
+Named = dict[str, PyTree]  # Arrays in built-in containers, which a trace on disk can hold.
+
+
+class Resolvent(Protocol):
+    """(σ − J)⁻¹ for the Jacobian J = ∂f/∂y and a few shifts σ. It needs no derivative."""
+
+    def solve(self, r: Inexact[Array, "shifts *y"]) -> Inexact[Array, "shifts *y"]:
+        """The x with (σ − J) x = r, for each shift."""
+
+
+class DenseResolvent(NamedTuple):
+    matrices: Inexact[Array, "n n shifts"]
+
+    def solve(self, r: Inexact[Array, "shifts *y"]) -> Inexact[Array, "shifts *y"]:
+        vectors = r.reshape(len(r), -1)
+        return jnp.einsum("ijs,sj->si", self.matrices, vectors, precision=FULL).reshape(r.shape)
+
+
+class Evidence(NamedTuple):
+    """What the solver has seen of a run, from which the flow judges the error of its own rates."""
+
+    times: Float[Array, " waypoints"]  # Spread evenly along the path, up to its end.
+    states: Float[Array, "waypoints *y"]
+    slack: Scalar  # A roughness of the rates, for which the tolerance had to be loosened.
+    # The largest effect of each error in a slow part: first its extrapolation's, then its own.
+    slow_errors: Float[Array, " causes"] | None
+    slow_tails: Float[Array, " causes"] | None  # The same, as a part of the measure.
+
+
+class Flow(eqx.Module):
+    """Its leaves are the numbers of the problem, by which a run can be differentiated."""
+
+    # Equinox makes a module of each bound method, which a small solve has no time for.
+    __getattribute__ = object.__getattribute__
+
+    # The equations.
+
+    @abc.abstractmethod
+    def begun(self, differentiated: bool) -> tuple[Self, Scalar, Y]:
+        """The flow with all that a run computes only once, and the run's first t and y.
+
+        The solver calls the methods that take a y only on this result.
+        """
+
+    @abc.abstractmethod
+    def rates(self, t: Scalar, y: Y, slow: Slow | None) -> Y:
+        """f(t, y), given the slow part if the flow has one."""
+
+    @abc.abstractmethod
+    def measure(self, t: Scalar, y: Y) -> Scalar:
+        """The positive number that a run lowers, such as ε_g. `until` is a value of it."""
+
+    def rough_rates(self, t: Scalar, y: Y, slow: Slow | None) -> Y:
+        """Enough for the Jacobian's largest features, and perhaps quicker to differentiate."""
+        return self.rates(t, y, slow)
+
+    def resolvent(self, t: Scalar, y: Y, slow: Slow | None, shifts: Array) -> Resolvent:
+        jacobian = jax.jacfwd(self.rates, argnums=1)(t, y, slow).reshape(y.size, y.size)
+        return DenseResolvent(inverses(jnp.eye(y.size)[..., None] * shifts - jacobian[..., None]))
+
+    def speed(self, t: Scalar) -> Scalar:
+        """The order of magnitude of the fastest rate of relaxation."""
+        return jnp.ones(())
+
+    @property
+    def schedules(self) -> list[AbstractSchedule]:
+        """The functions of time at whose jumps a step must end."""
+        return []
+
+    @property
+    def is_stiff(self) -> bool:
+        """Whether implicit steps pay."""
+        return False
+
+    @property
+    def may_hide_features(self) -> bool:
+        """Whether the rates may hold a pulse or a jump in time that is not declared."""
+        return False
+
+    @property
+    def may_chatter(self) -> bool:
+        """Whether the rates may jump as y changes, so that a run could get stuck there."""
+        return False
+
+    # A slow part costs far more than the rest of the rates, and changes far more slowly.
+
+    def blank_slow(self) -> Slow | None:
+        """Zeros in the shape of the slow part, or None if there is none."""
+        return None
+
+    def slow(self, t: Scalar, y: Y) -> tuple[Slow, Float[Array, "guesses *slow"]]:
+        """The slow part, and signed guesses at how far it is off."""
+        raise NotImplementedError
+
+    def slow_tolerance(self, rtol: Scalar) -> Scalar:
+        """The error that the slow part may add to y between two of its samples."""
+        return rtol
+
+    def slow_time(self, t: Scalar, y: Y) -> Scalar:
+        """A time so short that the slow part changes by little but rounding."""
+        return 0.3 / self.speed(t)
+
+    @property
+    def slow_lag(self) -> float:
+        """How many times slower than the fastest are the modes on which the slow part acts."""
+        return 1
+
+    # The scale of errors.
+
+    def scale(self, y: Y) -> Scalar:
+        """The size of the largest numbers, and at least 1."""
+        return jnp.maximum(jnp.abs(y).max(), 1)
+
+    def amplification(self, y: Y) -> Scalar:
+        """By how much a relative error of y is worse than usual."""
+        return jnp.ones(())
+
+    def rounding(self, y: Y) -> Scalar:
+        """The noise in the measure, and in what is computed from it."""
+        return 8 * epsilon() * self.scale(y)
+
+    def relative_error(self, t: Scalar, y: Y, error: Y, floor: Scalar) -> Scalar:
+        """The largest part that `error` is of a small quantity which decides the run's future.
+
+        Each such quantity counts as at least `floor`.
+        """
+        return jnp.max(jnp.abs(error) / (jnp.abs(y) + floor))
+
+    def seed_error(self, t: Scalar, y: Y, error: Y, floor: Scalar) -> Scalar:
+        """The same, also for any tiny seed that an implicit step would otherwise damp."""
+        return self.relative_error(t, y, error, floor)
+
+    def is_impossible(self, y: Y) -> Bool[Array, ""]:
+        """Whether only numerical error can have led to this y."""
+        return jnp.array(False)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `audit` needs no waypoints but the last."""
+        return True
+
+    def audit(self, evidence: Evidence) -> tuple[Bool[Array, ""], Named]:
+        """Whether the rates were accurate enough along a run, and their errors by cause."""
+        return jnp.array(True), {}
+
+    # The results.
+
+    def saved(self, y: Y) -> Float[Array, "*saved"]:
+        """The part of y that is kept at each output time."""
+        return y
+
+    def over_time(
+        self, t: Float[Array, " n"], saved: Float[Array, "n *saved"], distinct: Int[Array, ""]
+    ) -> Named:
+        """The results at the output times. All times after the first `distinct` are repeats."""
+        return {"y": saved, "measure": jax.vmap(self.measure)(t, saved)}
+
+    def final(self, t: Scalar, y: Y) -> Named:
+        """The state at which a run has ended."""
+        return {"t": t, "y": y}
+
+    # The cost, which is known before anything is compiled.
+
+    @property
+    def size(self) -> int:
+        """How many numbers y holds."""
+        first: Any = jax.eval_shape(lambda flow: flow.begun(False)[2], self)
+        return math.prod(first.shape)
+
+    @property
+    def saved_size(self) -> int:
+        return self.size
+
+    @property
+    def work(self) -> int:
+        """Roughly how many numbers one evaluation of the rates computes."""
+        return self.size
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the rates are few elementary operations, which a CPU can run as one kernel."""
+        return False

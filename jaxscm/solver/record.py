@@ -1,0 +1,94 @@
+"""What is gathered along a run, so that the flow can judge the error of its rates afterwards."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxscm._core.precision import Scalar
+from jaxscm.flow.base import Evidence, Y
+from jaxscm.solver.jacobian import PropagatedError, Stiffness
+from jaxscm.solver.multirate import Arguments, StepReport, count_causes
+from jaxscm.solver.stepper import MOST_SLACK
+from jaxscm.solver.waypoints import Waypoints
+
+
+class Attempt(NamedTuple):
+    """A step that has been tried, with no derivatives."""
+
+    field: Arguments
+    t0: Scalar
+    t1: Scalar
+    y0: Y
+    kept: Bool[Array, ""]
+    t: Scalar  # Where the next step starts.
+    y: Y
+    jumped: Bool[Array, ""] | bool  # Whether a jump of the rates lies between the two steps.
+    error: Y
+    error_order: float
+    report: StepReport | None  # None if no part of the rates is slow.
+
+
+class Chatter(NamedTuple):
+    """How persistently steps are rejected.
+
+    An undeclared kink makes the rates jump whenever it crosses a node of the grid, and a run can
+    get stuck on such a jump. Loosening the tolerance lets it finish, and is reported as an error.
+    """
+
+    now: Scalar
+    worst: Scalar
+
+    def after(self, kept: Bool[Array, ""]) -> "Chatter":
+        now = jnp.maximum(self.now + jnp.where(kept, -0.2, 1), 0)
+        return Chatter(now, jnp.maximum(self.worst, now))
+
+    @property
+    def slack(self) -> Scalar:
+        """Zero for smooth rates. Otherwise it grows from 1e-12 to 1e-3."""
+        growing = jnp.minimum(10 ** ((self.worst - 460) / 30), MOST_SLACK)
+        return jnp.where(self.worst > 100, growing, 0)
+
+
+class RunRecord(NamedTuple):
+    chatter: Chatter
+    waypoints: Waypoints | None  # None if the rates are exact.
+    propagated: PropagatedError | None  # None if no part of them is slow.
+
+    @classmethod
+    def beginning(cls, field: Arguments, t: Scalar, y: Y) -> "RunRecord":
+        zero = jnp.zeros((), y.dtype)
+        waypoints = None if field.flow.is_exact else Waypoints.beginning(t, y)
+        propagated = None
+        if field.history is not None:
+            propagated = PropagatedError.none(count_causes(field, t, y), y)
+        return cls(Chatter(zero, zero), waypoints, propagated)
+
+    def after(
+        self, step: Attempt, stiffness: Stiffness, is_explicit: bool, has_resolvent: bool
+    ) -> tuple["RunRecord", Stiffness]:
+        """Carrying an error along takes products with the Jacobian, which also find its radius."""
+        flow = step.field.flow
+        chatter, waypoints, propagated = self
+        if is_explicit and flow.may_chatter:
+            chatter = chatter.after(step.kept)
+        if waypoints is not None:
+            waypoints = waypoints.after(step.t, step.y, jnp.abs(step.y - step.y0).max())
+        if propagated is not None:
+            length = jnp.where(step.kept, step.t1 - step.t0, 0)
+            middle = step.field.inside(step.t0 + length / 2), (step.y0 + step.y) / 2
+            if has_resolvent:
+                moved = propagated.implicitly_after(flow, middle, length, step.report)
+            else:
+                moved, stiffness = propagated.after(flow, middle, length, stiffness, step.report)
+            propagated = jax.tree.map(functools.partial(jnp.where, step.kept), moved, propagated)
+        return RunRecord(chatter, waypoints, propagated), stiffness
+
+    def evidence(self, t: Scalar, y: Y) -> Evidence:
+        """Of the run that has ended at (t, y)."""
+        path = (t[None], y[None]) if self.waypoints is None else self.waypoints.ending(t, y)
+        if self.propagated is None:
+            return Evidence(*path, self.chatter.slack, None, None)
+        return Evidence(*path, self.chatter.slack, self.propagated.largest, self.propagated.tail)
