@@ -1,25 +1,18 @@
 """Timing that stays fair on a noisy machine, and the tables that report it."""
 
-import contextlib
 import itertools
 import math
 import multiprocessing
 import platform
 import re
 import resource
-import shutil
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-
-ROOT, RELEASE = Path(__file__).parents[1], "fec4316"
 
 
 class Timing(NamedTuple):
@@ -75,27 +68,8 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-@contextlib.contextmanager
-def release() -> Iterator[Path]:
-    """A folder that holds the package of release 0.1."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive = Path(folder) / "release.tar"
-        subprocess.run(["git", "archive", "-o", archive, RELEASE, "jaxscm"], cwd=ROOT, check=True)
-        shutil.unpack_archive(archive, folder, filter="data")
-        yield Path(folder)
-
-
-def process(package: Path = ROOT) -> Any:
-    """A pool of one new process, which takes jaxscm from this folder."""
-    return multiprocessing.get_context("spawn").Pool(1, _use, [str(package)])
-
-
-def _use(folder: str) -> None:
-    sys.path.insert(0, folder)
-
-
-def in_a_fresh_process(function: Callable[..., Any], *arguments: Any, package: Path = ROOT) -> Any:
-    with process(package) as pool:
+def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(function, arguments)
 
 

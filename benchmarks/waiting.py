@@ -1,4 +1,4 @@
-"""What a user waits for, beside release 0.1. It needs the git history.
+"""What a user waits for.
 
     python benchmarks/waiting.py [edits] [sweep] [restart] [parts]
 
@@ -16,7 +16,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from measure import ROOT, in_a_fresh_process, machine, print_table, release
+import references
+from measure import in_a_fresh_process, machine, print_table
+
+import jaxscm as scm
 
 STUDENTS = ["erf", "tanh", "relu", "gelu", "swish", "softplus", "mish"]
 
@@ -28,16 +31,11 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def problem(student: Any = "gelu", times: int = 201) -> tuple[Any, Any, np.ndarray]:
-    """jaxscm is imported only here, once the process knows which one to take."""
-    import jaxscm as scm
-
     start = scm.State(Q=[[0.1, 0], [0, 0.2]], R=1e-3 * np.eye(2))
     return scm.Scenario(student, "relu", np.eye(2), 0.2), start, np.linspace(0, 200, times)
 
 
 def edits() -> dict[str, float]:
-    import jaxscm as scm
-
     def plain(x: jax.Array) -> jax.Array:
         return x * jax.nn.sigmoid(1.7 * x)
 
@@ -50,18 +48,8 @@ def edits() -> dict[str, float]:
     }
 
 
-def first_tanh_eta() -> float:
-    import references
-
-    import jaxscm as scm
-
-    return seconds(lambda: scm.solve(*references.problem("tanh-eta")))
-
-
 def comparison() -> tuple[float, int, float]:
     """Also how many points are flagged, and the others' largest estimated error."""
-    import jaxscm as scm
-
     over = {"student": STUDENTS, "teacher": ["relu", "tanh"], "eta": [0.1, 0.2, 0.3, 0.4, 0.6]}
     began = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
@@ -71,8 +59,6 @@ def comparison() -> tuple[float, int, float]:
 
 
 def first_curve(cache: Path | None) -> float:
-    import jaxscm as scm
-
     def run() -> Any:
         if cache is not None:
             scm.enable_disk_cache(cache)
@@ -83,10 +69,6 @@ def first_curve(cache: Path | None) -> float:
 
 def parts(name: str) -> str:
     """The seconds of tracing, lowering and compiling. A trace within another counts once."""
-    import references
-
-    import jaxscm as scm
-
     small = scm.Scenario("gelu", "swish", np.diag([1.0, 2.0]), small_eta=True), *problem()[1:]
     scenario, start, alpha = references.problem("tanh-eta")
     calls = {
@@ -114,30 +96,23 @@ def parts(name: str) -> str:
 def main() -> None:
     print(machine(), end="\n\n")
     chosen = sys.argv[1:] or ["edits", "sweep", "restart", "parts"]
-    with release() as old, tempfile.TemporaryDirectory() as cache:
-        if "edits" in chosen:
-            then, now = (in_a_fresh_process(edits, package=side) for side in (old, ROOT))
-            rows = (
-                [k, f"{then[k]:.1f} s", f"{x:.2f} s", f"{then[k] / x:.1f}"] for k, x in now.items()
-            )
-            print_table(["call", "release", "now", "speed-up"], rows)
-        if "sweep" in chosen:
-            unit = in_a_fresh_process(first_tanh_eta, package=old)
-            total, flagged, error = in_a_fresh_process(comparison)
-            print(
-                f"70 curves from cold: {total:.0f} s, or {total / unit:.1f} times the release's "
-                f"first tanh-eta ({unit:.0f} s). Flagged: {flagged}; others within {error:.0e}.\n"
-            )
-        if "restart" in chosen:
+    if "edits" in chosen:
+        rows = ([name, f"{x:.2f} s"] for name, x in in_a_fresh_process(edits).items())
+        print_table(["call", "time"], rows)
+    if "sweep" in chosen:
+        total, flagged, error = in_a_fresh_process(comparison)
+        print(
+            f"70 curves from cold: {total:.0f} s. Flagged: {flagged}; others within {error:.0e}.\n"
+        )
+    if "restart" in chosen:
+        with tempfile.TemporaryDirectory() as cache:
             cold, _, warm = (in_a_fresh_process(first_curve, x) for x in (None, cache, cache))
-            print(f"First curve: {cold:.1f} s, and {warm:.1f} s from disk: {cold / warm:.1f}×.\n")
-        if "parts" in chosen:
-            names = ["GELU learns swish, small η", "`tanh-eta`", "its slope in η"]
-            rows = (
-                [name, *(in_a_fresh_process(parts, name, package=side) for side in (old, ROOT))]
-                for name in [*names, "its plateau, by `fixed_point`"]
-            )
-            print_table(["first call (tracing, lowering, compiling)", "release", "now"], rows)
+        print(f"First curve: {cold:.1f} s, and {warm:.1f} s from disk: {cold / warm:.1f}×.\n")
+    if "parts" in chosen:
+        names = ["GELU learns swish, small η", "`tanh-eta`", "its slope in η"]
+        names.append("its plateau, by `fixed_point`")
+        rows = ([name, in_a_fresh_process(parts, name)] for name in names)
+        print_table(["first call", "time (tracing, lowering, compiling)"], rows)
 
 
 if __name__ == "__main__":
