@@ -6,15 +6,13 @@ and the results stay the same.
 """
 
 import importlib
-from typing import Any, NamedTuple
+from typing import Any
 
-import diffrax
-import equinox as eqx
-import jax
+import equinox.internal
 import jaxlib
 from jax.extend import core
 from jax.interpreters import ad
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import PyTree
 
 
 def _optional(module: str, name: str) -> Any:
@@ -23,6 +21,9 @@ def _optional(module: str, name: str) -> Any:
     except ImportError:
         return None
 
+
+# A loop that reverse mode can pass through. diffrax and optimistix are built on it.
+while_loop = equinox.internal.while_loop
 
 # JAX picks its cache's compression by what is installed, and has no public way to undo it.
 decompress_executable = _optional("jax._src.compilation_cache", "decompress_executable")
@@ -68,43 +69,3 @@ def has_forward_tangent(leaf: object) -> bool:
 def is_blank_field(value: object) -> bool:
     """Equinox's mark, in the structure of a module, for a field that the module lacks."""
     return repr(value) == "Missing"
-
-
-def with_output_times(saveat: diffrax.SaveAt, times: Array) -> diffrax.SaveAt:
-    return eqx.tree_at(lambda at: at.subs.ts, saveat, times)
-
-
-class LoopState(NamedTuple):
-    """What diffrax's loop carries from step to step, as an adjoint is given it."""
-
-    state: Any
-
-    @property
-    def t(self) -> Array:
-        return self.state.tprev
-
-    @property
-    def y(self) -> Array:
-        return self.state.y
-
-    @property
-    def met_event(self) -> Bool[Array, ""]:
-        return self.state.event_mask
-
-    def last_step(self, solver: diffrax.AbstractSolver) -> Any:
-        """Its interpolation, which is kept only for a run with an event."""
-        ends = {"t0": self.state.event_tprev, "t1": self.state.event_tnext}
-        return solver.interpolation_cls(**ends, **self.state.event_dense_info)
-
-    def unpaused(self, condition: Bool[Array, ""] | bool = True) -> Any:
-        """The state, with no mark of having run out of steps if the condition holds."""
-        result = self.state.result
-        is_paused = condition & (result == diffrax.RESULTS.max_steps_reached)
-        result = diffrax.RESULTS.where(is_paused, diffrax.RESULTS.successful, result)
-        return eqx.tree_at(lambda state: state.result, self.state, result)
-
-    def split(self, may_jump: bool) -> tuple[Any, Any]:
-        """What a pause must keep, and the rest. diffrax skips work if it knows of no jump."""
-        kept = jax.tree.map(lambda _: True, self.state)
-        kept = eqx.tree_at(lambda state: state.made_jump, kept, may_jump)
-        return eqx.partition(self.state, kept)

@@ -11,7 +11,7 @@ counts. The controller is never differentiated.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import diffrax
@@ -19,14 +19,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool
 
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.base import Y
 from jaxscm.solver.jacobian import Stiffness
 from jaxscm.solver.jumps import Approach
-from jaxscm.solver.multirate import first_interval
+from jaxscm.solver.multirate import Arguments, first_interval
 from jaxscm.solver.record import Attempt, RunRecord
+from jaxscm.solver.stepper import NORM
 
 # The measure may be far below the tolerance, so a step's error is also kept below this part of it.
 _TAIL = 3e-3
@@ -42,7 +43,6 @@ class ControllerState(NamedTuple):
     stiffness: Stiffness
     approach: Approach | None
     record: RunRecord
-    steps: Int[Array, ""]
 
 
 @functools.cache
@@ -61,53 +61,69 @@ def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
     return -0.7 * float(z[unstable.argmax()])
 
 
-class StableController(diffrax.AbstractAdaptiveStepSizeController):
-    """diffrax's error control within the limits below. It also stops a runaway, and pauses."""
+class Decision(NamedTuple):
+    kept: Bool[Array, ""]
+    start: Scalar  # Of the next step.
+    end: Scalar
+    jumped: Bool[Array, ""] | bool  # Whether a jump of the rates lies before that step.
+    is_lost: Bool[Array, ""]  # Whether the run cannot go on.
+    state: ControllerState
+
+
+class StableController(eqx.Module):
+    """diffrax's error control within the limits below. It also stops a runaway."""
 
     rtol: Scalar
     atol: Scalar
-    norm: Callable[[Any], Array]
     beginning: Scalar
     first_step: Scalar
     largest: Scalar  # Of any entry of y.
     longest: Scalar | None  # Of any step.
     slow_tolerance: Scalar
-    pause_at: Int[ArrayLike, ""] | None  # A number of steps.
     reach: float | None = eqx.field(static=True)  # None for an implicit solver.
     has_resolvent: bool = eqx.field(static=True)  # Whether the solver is `Radau5`.
     controls_tail: bool = eqx.field(static=True)
 
-    def _error_control(self, slack: ArrayLike = 0) -> diffrax.PIDController:
-        return diffrax.PIDController(self.rtol, self.atol + slack, norm=self.norm)
+    def _error_control(self, slack: ArrayLike = 0) -> Any:
+        return diffrax.PIDController(self.rtol, self.atol + slack, norm=NORM)
 
-    def wrap(self, direction: object) -> "StableController":
-        return self
+    def beginning_at(self, field: Arguments, t: Scalar, y: Y) -> tuple[Scalar, ControllerState]:
+        """The end of the first step, and the first state."""
+        # Given the first step's length, diffrax needs to know nothing of the equations.
+        end, control = self._error_control().init(None, t, None, y, self.first_step, None, None, 1)
+        end, approach = field.shorten(t, end)
+        record = RunRecord.beginning(field, t, y)
+        return end, ControllerState(control, Stiffness.unknown(y), approach, record)
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, *rest: Any) -> Any:
-        t1, control = self._error_control().init(terms, t0, t1, y0, self.first_step, args, *rest)
-        t1, approach = args.shorten(t0, t1)
-        record = RunRecord.beginning(args, t0, y0)
-        steps = jnp.zeros((), int)
-        return t1, ControllerState(control, Stiffness.unknown(y0), approach, record, steps)
-
-    def adapt_step_size(self, t0: Any, t1: Any, y0: Y, y1: Y, *rest: PyTree) -> PyTree:
-        args, y_error, error_order, state = rest
-        control, stiffness, approach, record, steps = state
-        report = None if args.history is None else y_error
-        error = y_error if report is None else report.error
-        # An entry keeps the slow part's error from when it was largest, so rtol applies to that.
-        size = record.propagated.peak if report is not None and self.controls_tail else y0
-        proposal: Any = self._error_control(record.chatter.slack).adapt_step_size(
-            t0, t1, size, y1, args, error, error_order, control
-        )
-        kept, start, end, jumped, control, _ = proposal
+    def decide(
+        self,
+        field: Arguments,
+        t0: Scalar,
+        t1: Scalar,
+        y0: Y,
+        y1: Y,
+        estimate: Any,
+        error_order: float,
+        state: ControllerState,
+    ) -> Decision:
+        """`estimate` is the step's error, or a `StepReport` if a part of the rates is slow."""
+        control, stiffness, approach, record = state
+        report = None if field.history is None else estimate
+        error = estimate if report is None else report.error
+        size = y0
+        if record.propagated is not None and self.controls_tail:
+            # An entry keeps the slow part's error from when it was largest; rtol applies to that.
+            size = record.propagated.peak
+        kept, start, end, jumped, control, _ = self._error_control(
+            record.chatter.slack
+        ).adapt_step_size(t0, t1, size, y1, None, error, error_order, control)
         # After a step that has overflowed, the error over the tolerance is ∞/∞.
         length = jax.lax.stop_gradient(jnp.where(jnp.isnan(end), (t1 - t0) / 5, end - start))
         if approach is not None:
             start, length, jumped = approach.cross(start, length, kept)
             stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
 
-        moved = args, t0, t1, y0, kept, start, jnp.where(kept, y1, y0)
+        moved = field, t0, t1, y0, kept, start, jnp.where(kept, y1, y0)
         step = Attempt(*jax.lax.stop_gradient(moved), jumped, error, error_order, report)
         is_explicit = self.reach is not None
         record, stiffness = record.after(step, stiffness, is_explicit, self.has_resolvent)
@@ -115,9 +131,9 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
             stiffness = stiffness.after(step.field.flow, step.field.inside(step.t), step.y)
         length = functools.reduce(jnp.minimum, self._limits(step, stiffness.radius), length)
 
-        end, approach = args.shorten(start, start + length)
-        state = ControllerState(control, stiffness, approach, record, steps + 1)
-        return kept, start, end, jumped, state, self._result(step, length, steps + 1)
+        end, approach = field.shorten(start, start + length)
+        state = ControllerState(control, stiffness, approach, record)
+        return Decision(kept, start, end, jumped, self._is_lost(step, length), state)
 
     def _limits(self, step: Attempt, radius: Scalar) -> Iterator[Scalar]:
         """The longest next step, for each reason that applies. `radius` is the Jacobian's."""
@@ -171,12 +187,8 @@ class StableController(diffrax.AbstractAdaptiveStepSizeController):
         longest = jnp.fmax((step.t1 - step.t0) * factor, 2 / radius)
         return jnp.where(radius > 0, jax.lax.stop_gradient(longest), jnp.inf)
 
-    def _result(self, step: Attempt, length: Scalar, steps: Int[Array, ""]) -> diffrax.RESULTS:
-        result = diffrax.RESULTS.successful
-        if self.pause_at is not None:
-            paused = diffrax.RESULTS.max_steps_reached
-            result = diffrax.RESULTS.where(steps >= self.pause_at, paused, result)
+    def _is_lost(self, step: Attempt, length: Scalar) -> Bool[Array, ""]:
         # Divergence is usually exponential growth, which would "succeed" up to 1e308.
         is_bounded = jnp.abs(step.y).max() <= self.largest
         advances = length > 4 * epsilon() * step.t + 1e-30
-        return diffrax.RESULTS.where(is_bounded & advances, result, diffrax.RESULTS.dt_min_reached)
+        return ~(is_bounded & advances)

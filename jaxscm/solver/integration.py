@@ -1,6 +1,6 @@
 """The compiled core: a flow in, its trajectory and a status out, and nothing raised.
 
-One function, `_trajectory`, integrates dy/dt = f(t, y) with diffrax. It is traced for values alone,
+One function, `_trajectory`, integrates dy/dt = f(t, y). It is traced for values alone,
 for forward mode or for reverse mode, which differ in the adjoint and in the default solver.
 """
 
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
-import optimistix
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxscm._core.batching import on_cpu
@@ -20,12 +19,12 @@ from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.base import Flow, Named, Y
 from jaxscm.solver.controller import StableController, stable_reach
 from jaxscm.solver.jumps import Jumps
-from jaxscm.solver.loop import Loop
-from jaxscm.solver.multirate import Arguments, History, Multirate, first_interval, rates
+from jaxscm.solver.loop import Loop, loop_kind
+from jaxscm.solver.multirate import Arguments, History, Multirate, first_interval
 from jaxscm.solver.options import Job
 from jaxscm.solver.radau import Radau5
 from jaxscm.solver.stabilized import Stabilized6
-from jaxscm.solver.stepper import guarded
+from jaxscm.solver.stepper import completed, guarded
 from jaxscm.solver.target import WatchingTarget
 
 # Where the rates may hold a feature that no search finds, no step may be too long.
@@ -86,34 +85,33 @@ def _trajectory(job: Job) -> Any:
     if job.until is not None:
         t1 = jnp.where(flow.measure(t0, y0) > job.until, t1, t0)
 
-    solution = _solution(job, flow, times, t0, t1, y0)
-    end, final_y = solution.stats["end"]
-    steps = solution.stats["num_steps"]
-    out_of_steps = solution.result == diffrax.RESULTS.max_steps_reached
-    is_paused = out_of_steps & (steps < job.stepping.max_steps)
+    loop = _loop(job, flow, times, t0, t1, y0)
+    last, paused = loop.run(y0, job.resumption)
+    end, final_y = loop.end(last)
+    out_of_steps = loop.goes_on(last)
+    is_paused = out_of_steps & (last.steps < job.stepping.max_steps)
 
     # Unreached times hold the final state for now, which keeps NaN out of the other gradients.
     reached = times <= end
-    is_saved = jnp.expand_dims(reached & jnp.isfinite(solution.ts), range(1, solution.ys.ndim))
-    saved = jnp.where(is_saved, solution.ys, flow.saved(final_y))
+    count, saved = last.outputs
+    is_saved = jnp.expand_dims(reached & (jnp.arange(len(times)) < count), range(1, saved.ndim))
+    saved = jnp.where(is_saved, saved, flow.saved(final_y))
     distinct = jnp.where(is_paused, 1, jnp.sum(times < times[-1]) + 1)
     results = flow.over_time(times, saved, distinct), flow.final(end, final_y)
 
-    flow, control, end, y = jax.lax.stop_gradient((flow, solution.controller_state, end, final_y))
+    flow, control, end, y = jax.lax.stop_gradient((flow, last.controller, end, final_y))
     is_accurate, errors = flow.audit(control.record.evidence(end, y))
-    finished = solution.result == diffrax.RESULTS.successful
-    if solution.event_mask is not None:
-        finished |= solution.event_mask
+    is_lost = last.is_lost & ~last.met_target
     causes = {
         Status.BAD_INPUT: False if job.valid is None else ~job.valid,
         Status.MAX_STEPS: out_of_steps,
-        Status.DIVERGED: ~finished & _has_run_away(flow, y0, end, y, control.stiffness.radius),
-        Status.NUMERICAL_FAILURE: ~finished | flow.is_impossible(y),
+        Status.DIVERGED: is_lost & _has_run_away(flow, y0, end, y, control.stiffness.radius),
+        Status.NUMERICAL_FAILURE: is_lost | flow.is_impossible(y),
         Status.INACCURATE: ~is_accurate,
     }
     status = jnp.select(list(causes.values()), list(causes), Status.SUCCESS)
-    outcome = {"end": end, "status": status, "steps": steps, "errors": errors}
-    return results, (reached, outcome | {"paused": solution.stats["paused"]})
+    outcome = {"end": end, "status": status, "steps": last.steps, "errors": errors}
+    return results, (reached, outcome | {"paused": paused})
 
 
 def _has_run_away(flow: Flow, y0: Y, t: Scalar, y: Y, radius: Scalar) -> Bool[Array, ""]:
@@ -123,8 +121,8 @@ def _has_run_away(flow: Flow, y0: Y, t: Scalar, y: Y, radius: Scalar) -> Bool[Ar
     return is_large & ~flow.is_impossible(y)
 
 
-def _solution(job: Job, flow: Flow, times: Array, t0: Scalar, t1: Scalar, y0: Y) -> Any:
-    """diffrax's solution. `flow` has begun, and `times` are safe to use."""
+def _loop(job: Job, flow: Flow, times: Array, t0: Scalar, t1: Scalar, y0: Y) -> Loop:
+    """`flow` has begun, and `times` are safe to use."""
     adjoint = job.stepping.adjoint
     blank = flow.blank_slow()
     field = Arguments(
@@ -134,38 +132,11 @@ def _solution(job: Job, flow: Flow, times: Array, t0: Scalar, t1: Scalar, y0: Y)
         differentiated=adjoint is not None,
     )
     solver, controller = _solver_and_controller(job, field, t0, t1, y0)
-
-    def excess(t: Scalar, y: Any, args: Arguments, **_: object) -> Scalar:
-        """Nearly linear in t where the measure decays, and finite where it is zero."""
-        assert job.until is not None
-        return jnp.log((args.flow.measure(t, y) / job.until + 1) / 2)
-
-    clipped = jnp.minimum(times, t1)
     # The last time may be repeated as padding. Its value is the final state, and needs no saving.
-    to_save = clipped if adjoint else jnp.where(times < t1, times, jnp.inf)
-    reverse = None if isinstance(adjoint, diffrax.ForwardMode) else adjoint
-    # diffrax closes such a function over a traced value, which the loop of `fusion.py` cannot hold.
-    part: dict[str, Any] = {"fn": _saved_part} if flow.saved_size < flow.size else {}
-    return diffrax.diffeqsolve(
-        diffrax.ODETerm(rates),
-        solver,
-        t0,
-        t1,
-        None,  # The controller knows the first step.
-        y0,
-        field,
-        saveat=diffrax.SaveAt(ts=clipped, controller_state=True, **part),
-        stepsize_controller=controller,
-        adjoint=Loop(reverse, to_save, job.resumption),
-        event=None if job.until is None else diffrax.Event(excess),
-        max_steps=job.stepping.max_steps,
-        throw=False,
-        progress_meter=diffrax.TqdmProgressMeter() if job.progress else diffrax.NoProgressMeter(),
-    )
-
-
-def _saved_part(t: Scalar, y: Y, args: Arguments) -> Array:
-    return args.flow.saved(y)
+    to_save = jnp.minimum(times, t1) if adjoint else jnp.where(times < t1, times, jnp.inf)
+    meter = diffrax.TqdmProgressMeter() if job.progress else diffrax.NoProgressMeter()
+    max_steps = job.stepping.max_steps
+    return Loop(solver, controller, field, t0, t1, to_save, job.until, meter, adjoint, max_steps)
 
 
 def _solver_and_controller(
@@ -178,7 +149,7 @@ def _solver_and_controller(
     slow_tolerance = jax.lax.stop_gradient(flow.slow_tolerance(rtol))
 
     if job.stepping.solver is not None:
-        method = job.stepping.solver
+        method = completed(job.stepping.solver, step_rtol, atol, loop_kind(job.stepping.adjoint))
     elif flow.is_stiff:
         method = Radau5(step_rtol, atol)
     elif field.differentiated:
@@ -201,13 +172,11 @@ def _solver_and_controller(
     controller = StableController(
         rtol=step_rtol,
         atol=atol,
-        norm=optimistix.max_norm,  # Not the mean: in a wide network, few entries may move.
         beginning=jax.lax.stop_gradient(t0),
         first_step=jax.lax.stop_gradient(jnp.where(t1 > t0, first_step, 0)),
         largest=jax.lax.stop_gradient(RUNAWAY * flow.scale(y0)),
         longest=jax.lax.stop_gradient(longest),
         slow_tolerance=slow_tolerance,
-        pause_at=job.resumption.pause_at if job.resumption else None,
         reach=None if isinstance(method, Radau5) else stable_reach(type(method)),
         has_resolvent=isinstance(method, Radau5),
         controls_tail=isinstance(method, Stabilized6),

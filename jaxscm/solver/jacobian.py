@@ -52,7 +52,7 @@ class Stiffness(NamedTuple):
         mode = jnp.where(usable, image / radius, self.mode)
         return self._replace(radius=jnp.where(usable, margin * radius, 0), mode=mode)
 
-    @jax.jit  # diffrax traces its loop several times; jit makes all but the first a cache hit.
+    @jax.jit
     def after(self, flow: Flow, t: Scalar, y: Y) -> "Stiffness":
         """One step later, for rates with no slow term."""
 
@@ -81,7 +81,7 @@ class PropagatedError(NamedTuple):
             jnp.zeros((causes, *y.shape)), jnp.zeros(causes), jnp.zeros(causes), jnp.zeros_like(y)
         )
 
-    @jax.jit  # diffrax traces its loop several times; jit makes all but the first a cache hit.
+    @jax.jit
     def after(
         self, flow: Flow, middle: tuple, step: Scalar, stiffness: Stiffness, report: StepReport
     ) -> tuple["PropagatedError", Stiffness]:

@@ -72,6 +72,6 @@ class Jumps(NamedTuple):
         return jnp.where(is_reached, stop, end), approach
 
 
-# diffrax traces its loop several times; jit makes all but the first a cache hit.
+# The first step and the loop both trace these; jit makes the second a cache hit.
 _next_switch = jax.jit(Schedule._next_switch)
 _following = jax.jit(Schedule._following)

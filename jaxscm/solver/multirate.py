@@ -13,7 +13,6 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import diffrax
 import jax
 import jax.numpy as jnp
 from diffrax import AbstractTerm
@@ -75,7 +74,7 @@ class Arguments:
         return self.jumps.shorten(start, end, self.differentiated)
 
 
-@jax.jit  # diffrax traces this many times over; jit makes all but the first a cache hit.
+@jax.jit  # A solver traces this many times over; jit makes all but the first a cache hit.
 def rates(t: Scalar, y: Y, field: Arguments) -> Y:
     slow = None if field.history is None else field.history.at(t)
     return field.flow.rates(field.inside(t), y, slow)
@@ -108,7 +107,7 @@ class _Sampled(NamedTuple):
         return late | far | (self.history.size < _SAMPLES)
 
 
-class Multirate(Wrapper, diffrax.AbstractWrappedSolver):
+class Multirate(Wrapper):
     """Keeps the error that one interval adds to y below `tolerance`."""
 
     tolerance: Scalar

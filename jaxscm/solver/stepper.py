@@ -9,6 +9,7 @@ derivative to zero wherever the step's error is so large that it is sure to be r
 """
 
 import dataclasses
+import operator
 from typing import Any, ClassVar
 
 import diffrax
@@ -16,6 +17,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix
 from diffrax import AbstractTerm
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
@@ -24,9 +26,23 @@ from jaxscm._core.precision import FULL, Scalar
 from jaxscm._core.settings import with_default_settings
 from jaxscm.flow.base import Y
 
+NORM = optimistix.max_norm  # Not the mean: in a wide network, few entries may move.
 MOST_SLACK = 1e-3  # How far the controller may loosen the tolerance; see `Chatter`.
 
 Stages = Float[Array, "stages *y"]
+
+
+def completed(solver: Any, rtol: Scalar, atol: Scalar, loop_kind: str) -> Any:
+    """A user's solver, with the settings filled in that it leaves to the run."""
+    if isinstance(solver, diffrax.AbstractRungeKutta) and solver.scan_kind is None:
+        solver = dataclasses.replace(solver, scan_kind=loop_kind)
+    if not isinstance(solver, diffrax.AbstractImplicitSolver):
+        return solver
+    left_open = diffrax.with_stepsize_controller_tols(diffrax.VeryChord)().rtol
+    for name, value in {"rtol": rtol, "atol": atol, "norm": NORM}.items():
+        if getattr(solver.root_finder, name) is left_open:
+            solver = eqx.tree_at(operator.attrgetter(f"root_finder.{name}"), solver, value)
+    return solver
 
 
 def guarded(solver: diffrax.AbstractSolver, rtol: Scalar, atol: Scalar) -> diffrax.AbstractSolver:
@@ -43,10 +59,6 @@ class Wrapper(diffrax.AbstractAdaptiveSolver):
 
     term_structure = diffrax.AbstractTerm
     interpolation_cls: ClassVar[Any] = property(lambda self: self.solver.interpolation_cls)
-
-    # diffrax sets these if the wrapped solver is implicit.
-    root_finder = property(lambda self: self.solver.root_finder)
-    scan_kind = property(lambda self: self.solver.scan_kind)
 
     def init(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, args: Any) -> Any:
         return self.solver.init(terms, t0, t1, y0, args)

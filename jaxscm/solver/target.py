@@ -1,6 +1,6 @@
 """Ending a run where the measure first falls to `until`, also if it rises again within that step.
 
-diffrax looks for an event only at the end of each step. So the measure is sampled along every
+The loop looks at the measure only at the end of each step. So it is also sampled along every
 step, and one that may have passed over the target is rejected. Shorter ones then either end below
 the target, or show that it is not reached.
 """
@@ -8,7 +8,6 @@ the target, or show that it is not reached.
 from collections.abc import Callable
 from typing import Any
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +26,7 @@ _DOUBT = 3e-3  # How far that may be off, as a part of the measure's range on th
 _ITERATIONS = 20
 
 
-class WatchingTarget(Wrapper, diffrax.AbstractWrappedSolver):
+class WatchingTarget(Wrapper):
     until: Scalar
 
     def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
