@@ -1,6 +1,7 @@
 """Problems that many tests share. Equal shapes mean fewer compilations."""
 
 import json
+import os
 from pathlib import Path
 
 import jax
@@ -8,8 +9,10 @@ import numpy as np
 
 import jaxscm as scm
 
-DATA = Path(__file__).parent / "data"
-PEERS = Path(__file__).parents[2] / "shared" / "reference" / "curves"
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+DATA = TESTS / "data"
+PEERS = ROOT.parent / "shared" / "reference" / "curves"
 
 T = np.diag([1.0, 2.0])
 START = scm.State(Q=[[0.1, 0], [0, 0.2]], R=1e-3 * np.eye(2))
@@ -44,6 +47,22 @@ def gap(one, other):
     """The largest difference between two curves."""
     names = ("Q", "R", "v", "eps_g")
     return np.max([np.abs(np.asarray(getattr(one, n)) - getattr(other, n)).max() for n in names])
+
+
+def assert_agrees_with_sgd(problem, curve, without, start=START, dim=500):
+    """`without` is the curve that lacks the feature, which the runs must tell from this one."""
+    runs = scm.simulate(problem, start, curve.alpha, dim=dim, runs=16)
+    theory, samples = ({"Q": x.Q, "R": x.R, "v": x.v, **x.extra} for x in (curve, runs))
+    for name, values in samples.items():
+        error = values.std(axis=0, ddof=1) / 4
+        assert np.all(abs(values.mean(axis=0) - theory[name]) <= 4 * error + 3 / dim), name
+    assert abs(runs.Q.mean(axis=0) - without.Q).max() > 20 / dim
+    return runs
+
+
+def without_our_cache():
+    """The environment for a process that must begin as a user's does."""
+    return {name: x for name, x in os.environ.items() if "_CACHE_" not in name}
 
 
 def finite_difference(f, h=1e-4):

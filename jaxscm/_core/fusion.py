@@ -23,12 +23,12 @@ def compiler_options(one_kernel: bool) -> dict[str, Any] | None:
     return internals.cpu_compiler_options(one_kernel) if internals.TUNES_XLA and on_cpu() else None
 
 
-def fused(loop: Callable[..., Any], inputs: dict[str, Any]) -> PyTree:
-    """`loop(**inputs)`, marked if it is being traced for one kernel."""
+def fused(loop: Callable[..., Any], *inputs: Any) -> PyTree:
+    """`loop(*inputs)`, marked if it is being traced for one kernel."""
     if not (in_one_kernel.value and internals.TUNES_XLA):
-        return loop(**inputs)
+        return loop(*inputs)
     arrays, rest = eqx.partition(inputs, eqx.is_array)
-    traced, shapes, others = eqx.filter_make_jaxpr(lambda x: loop(**eqx.combine(x, rest)))(arrays)
+    traced, shapes, others = eqx.filter_make_jaxpr(lambda x: loop(*eqx.combine(x, rest)))(arrays)
     jaxpr, used = internals.without_dead_code(traced.jaxpr)
     # XLA aborts on a marked call that leaves an argument unused, so there is only one. It is a
     # copy, and so leaves out what the loop does not read, such as the teacher's table.

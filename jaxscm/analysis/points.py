@@ -178,7 +178,8 @@ def as_system(scenario: Scenario, guess: State, trains_v: object) -> tuple[FullS
     message = "trains_v must say whether eta_v is above 0; leave it out unless eta_v is traced."
     agrees = require(lambda _, eta_v: (eta_v > 0) == trains_v, message, scenario.eta_v)
     moving = ("Q", "R", "v") if trains_v else ("Q", "R")
-    coordinates = Coordinates(*guess.R.shape, moving)
+    K, M = guess.R.shape
+    coordinates = Coordinates(K, M, moving)
     return FullSystem(scenario, guess.v, coordinates), all_of(valid, agrees)
 
 

@@ -7,6 +7,8 @@ from jaxscm._core.inputs import as_count, as_positive
 from jaxscm._core.precision import by_precision, epsilon
 from jaxscm.averages import Request, Scheme
 from jaxscm.flow.network import PROMISE_OVER_RTOL
+from jaxscm.model import Scenario, State
+from jaxscm.model.validation import as_request
 from jaxscm.solver.options import Stepping, check_solver_and_adjoint, option
 
 
@@ -19,6 +21,10 @@ class Options(Stepping):
         str, "For the η² term: closed-form, pair-series:tolerance=1e-6, sobol:32768, ..."
     )
     resolution: Any = option(int, "Fix how finely to average.")
+
+    def request(self, scenario: Scenario, start: State) -> Request:
+        """The averages' part, checked."""
+        return as_request(scenario, start, self.order, self.method, self.resolution)
 
     def stepping(self, request: Request) -> Stepping:
         """The integrator's part, checked and with its tolerances filled in."""
@@ -40,17 +46,15 @@ TYPED: dict[str, tuple[type, str]] = {
 
 def as_used(stepping: Stepping, request: Request, scheme: Scheme) -> Options:
     """For `Curve.settings`. The solver and the adjoint are given by name, as a file holds them."""
-    names = {"solver": _name_of(stepping.solver), "adjoint": _name_of(stepping.adjoint)}
+    settings = dict(vars(stepping))
+    for name in ("solver", "adjoint"):
+        settings[name] = "automatic" if settings[name] is None else type(settings[name]).__name__
     return Options(
-        **vars(stepping) | names,
+        **settings,
         order=scheme.order,
         method=request.method_in(scheme),
         resolution=scheme.resolution,
     )
-
-
-def _name_of(choice: object) -> str:
-    return "automatic" if choice is None else type(choice).__name__
 
 
 def _default_rtol(request: Request) -> float:

@@ -93,12 +93,13 @@ def solve(
     problem_valid = validation.check_problem(scenario, start)
     given = {"scenario": scenario, "start": start}
     scenario, start = as_computed(scenario, start)
-    request = validation.as_request(scenario, start, order, method, resolution)
+    options = Options(rtol, atol, max_steps, solver, adjoint, order, method, resolution)
+    request = options.request(scenario, start)
     alpha, times_valid = _as_times(alpha, scenario, start)
     until, until_valid = validation.as_error_level("until", until)
     valid = inputs.all_of(problem_valid, times_valid, until_valid)
     throw = inputs.as_flag("throw", throw)
-    stepping = Options(rtol, atol, max_steps, solver, adjoint).stepping(request)
+    stepping = options.stepping(request)
     has_bar = progress is not None and inputs.as_flag("progress", progress)
     log = active_log.value if throw else None
 

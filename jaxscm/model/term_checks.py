@@ -84,7 +84,8 @@ def _trial(
         return rates.Q, rates.alpha, jnp.max(term.speed()), *jax.tree.leaves((rates, own))
 
 
-def _stand_in_context(present: Scenario, state: State) -> Context:
+def _stand_in_context(present: Any, state: State) -> Context:
+    """`present` is the scenario with each schedule replaced by its value."""
     return Context(
         present,
         state,

@@ -4,6 +4,7 @@ The output times are padded to one of a few lengths, so that other times compile
 run goes in slices of about a second, between which it can report and Ctrl-C can stop it.
 """
 
+import collections
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -31,6 +32,9 @@ _FREE_NUMBERS = 2**12  # Fewer than this cost nothing to pad.
 _MOST_PADDED_NUMBERS = 2**22
 _SECONDS_PER_SLICE = 1.0
 _WORK_OF_FIRST_SLICE = 2**26
+_USES_WORTH_COMPILING = 40
+
+_uses = collections.Counter[int]()  # Of each number of output times.
 
 
 def _integrate(job: Job) -> tuple[Any, ...]:
@@ -70,12 +74,12 @@ def run(job: Job) -> Iterator[Trajectory]:
         job = replace(job.with_adjoint(None), progress=False)
     program = _PROGRAMS[fits_one_kernel(job)]
 
-    def advance(resumption: Resumption) -> tuple[Trajectory, Array, Array]:
+    def advance(resumption: Resumption) -> tuple[Trajectory, Array | None, Array]:
         found = Trajectory(*program(replace(job, resumption=resumption)))
         return found, found.paused, found.status
 
     for found in in_slices(advance, job):
-        yield found._replace(over_time=_unpadded_on_host(found.over_time, times))
+        yield found._replace(over_time=_quickly_unpadded(found.over_time, times))
 
 
 def in_slices(
@@ -104,8 +108,14 @@ def _unpadded(over_time: Named, times: Any) -> Named:
     return jax.tree.map(lambda x: x[: len(times)], over_time) | {"times": times}
 
 
-def _unpadded_on_host(over_time: Named, times: Any) -> Named:
-    """JAX would compile for each length."""
+_compiled_unpadded = jax.jit(_unpadded)
+
+
+def _quickly_unpadded(over_time: Named, times: Any) -> Named:
+    """NumPy adds a fifth to a small solve, and JAX compiles. That pays once a length recurs."""
+    _uses[len(times)] += 1
+    if _uses[len(times)] > _USES_WORTH_COMPILING:
+        return _compiled_unpadded(over_time, times)
     first = jax.tree.leaves(over_time)[0]
     device = first.sharding if first.committed else None
     return jax.device_put(_unpadded(jax.tree.map(np.asarray, over_time), times), device)

@@ -51,6 +51,7 @@ def integrate(job: Job, forward: bool = False) -> Trajectory:
     def using(adjoint: diffrax.AbstractAdjoint | None) -> Callable[[Job], Any]:
         return lambda job: _trajectory(job.with_adjoint(adjoint))
 
+    run: Callable[[Job], Any]
     if job.stepping.adjoint or job.resumption:
         run = _trajectory
     elif forward:
@@ -93,8 +94,8 @@ def _trajectory(job: Job) -> Any:
 
     # Unreached times hold the final state for now, which keeps NaN out of the other gradients.
     reached = times <= end
-    count, saved = last.outputs
-    is_saved = jnp.expand_dims(reached & (jnp.arange(len(times)) < count), range(1, saved.ndim))
+    filled, saved = last.outputs
+    is_saved = jnp.expand_dims(reached & (jnp.arange(len(times)) < filled), range(1, saved.ndim))
     saved = jnp.where(is_saved, saved, flow.saved(final_y))
     distinct = jnp.where(is_paused, 1, jnp.sum(times < times[-1]) + 1)
     results = flow.over_time(times, saved, distinct), flow.final(end, final_y)
@@ -148,6 +149,7 @@ def _solver_and_controller(
     step_rtol = jnp.maximum(rtol / flow.amplification(y0), jnp.minimum(rtol, 50 * epsilon()))
     slow_tolerance = jax.lax.stop_gradient(flow.slow_tolerance(rtol))
 
+    method: Any
     if job.stepping.solver is not None:
         method = completed(job.stepping.solver, step_rtol, atol, loop_kind(job.stepping.adjoint))
     elif flow.is_stiff:

@@ -25,6 +25,7 @@ from jaxscm.flow.base import Flow, Y
 from jaxscm.solver.controller import ControllerState, StableController
 from jaxscm.solver.multirate import Arguments, rates
 from jaxscm.solver.options import Resumption
+from jaxscm.solver.stepper import LoopKind
 from jaxscm.solver.target import first_root
 
 TERM = diffrax.ODETerm(rates)
@@ -38,15 +39,15 @@ def paused_size(flow: Flow, times: int) -> int:
     return times * flow.saved_size + _MOST_COPIES * (flow.size + 1)
 
 
-def loop_kind(adjoint: diffrax.AbstractAdjoint | None) -> Any:
-    """The kind of loop that this adjoint stands for, by its name in Equinox and diffrax."""
+def loop_kind(adjoint: diffrax.AbstractAdjoint | None) -> LoopKind:
+    """The kind of loop that this adjoint stands for."""
     if isinstance(adjoint, diffrax.RecursiveCheckpointAdjoint):
         return "checkpointed"
     return "bounded" if isinstance(adjoint, diffrax.DirectAdjoint) else "lax"
 
 
 class Outputs(NamedTuple):
-    count: Int[Array, ""]  # How many have been filled in.
+    filled: Int[Array, ""]
     saved: Any  # The saved part of y at each output time. Within the loop, it can only be written.
 
 
@@ -81,13 +82,14 @@ class Loop(eqx.Module):
 
     def run(self, y0: Y, resumption: Resumption | None) -> tuple[Position, Array | None]:
         """The last position. With a `resumption`, also the state for the next one."""
+        first = self._beginning(y0)
         if resumption is None:
-            last = self._steps(self._beginning(y0), self.max_steps)
+            last = fused(Loop._steps, self, first, self.max_steps)
             self.meter.close(last.progress)
             return last, None
-        fresh, unravel = ravel_pytree(self._beginning(y0))
+        fresh, unravel = ravel_pytree(first)
         first = unravel(jnp.where(resumption.taken, resumption.state[: len(fresh)], fresh))
-        last = fused(Loop._steps, {"self": self, "first": first, "limit": resumption.pause_at})
+        last = fused(Loop._steps, self, first, resumption.pause_at)
         return last, jnp.pad(ravel_pytree(last)[0], (0, len(resumption.state) - len(fresh)))
 
     def goes_on(self, position: Position) -> Bool[Array, ""]:
@@ -95,7 +97,8 @@ class Loop(eqx.Module):
 
     def end(self, last: Position) -> tuple[Scalar, Y]:
         """The last time and state: those at the target, if the last step has passed it."""
-        if last.last_step is None:
+        until = self.until
+        if until is None or last.last_step is None:
             return last.t, last.y
         between = self.solver.interpolation_cls(**last.last_step)
 
@@ -104,7 +107,7 @@ class Loop(eqx.Module):
 
         def excess(t: Scalar) -> Scalar:
             """Nearly linear in t where the measure decays, and finite where it is zero."""
-            return jnp.log((self.field.flow.measure(t, y_at(t)) / self.until + 1) / 2)
+            return jnp.log((self.field.flow.measure(t, y_at(t)) / until + 1) / 2)
 
         t = first_root(excess, between.t0, between.t1)
         return jnp.where(last.met_target, t, last.t), y_at(t)
@@ -163,7 +166,9 @@ class Loop(eqx.Module):
         t = jnp.minimum(decision.start, self.t1)
         y = if_kept(y1, old.y)
         step = {"t0": old.t, "t1": old.step_end, **dense}
-        has_target = self.until is not None
+        met_target = old.met_target
+        if self.until is not None:
+            met_target = self.field.flow.measure(t, y) <= self.until
         return Position(
             t=t,
             y=y,
@@ -174,10 +179,8 @@ class Loop(eqx.Module):
             steps=old.steps + 1,
             is_lost=decision.is_lost,
             outputs=self._saved(old.outputs, self.solver.interpolation_cls(**step), decision.kept),
-            last_step=step if has_target else None,
-            met_target=self.field.flow.measure(t, y) <= self.until
-            if has_target
-            else old.met_target,
+            last_step=None if self.until is None else step,
+            met_target=met_target,
             progress=self.meter.step(old.progress, (t - self.t0) / (self.t1 - self.t0)),
         )
 
@@ -191,12 +194,12 @@ class Loop(eqx.Module):
         """With those output times filled in that the step `between` covers."""
 
         def is_covered(outputs: Outputs) -> Bool[Array, ""]:
-            is_left = outputs.count < len(self.times)
-            return kept & is_left & (self.times[outputs.count] <= between.t1)
+            is_left = outputs.filled < len(self.times)
+            return kept & is_left & (self.times[outputs.filled] <= between.t1)
 
         def fill(outputs: Outputs) -> Outputs:
-            value = self.field.flow.saved(between.evaluate(self.times[outputs.count]))
-            return Outputs(outputs.count + 1, outputs.saved.at[outputs.count].set(value))
+            value = self.field.flow.saved(between.evaluate(self.times[outputs.filled]))
+            return Outputs(outputs.filled + 1, outputs.saved.at[outputs.filled].set(value))
 
         return while_loop(
             is_covered,

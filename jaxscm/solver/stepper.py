@@ -10,7 +10,7 @@ derivative to zero wherever the step's error is so large that it is sure to be r
 
 import dataclasses
 import operator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import diffrax
 import equinox as eqx
@@ -30,9 +30,10 @@ NORM = optimistix.max_norm  # Not the mean: in a wide network, few entries may m
 MOST_SLACK = 1e-3  # How far the controller may loosen the tolerance; see `Chatter`.
 
 Stages = Float[Array, "stages *y"]
+LoopKind = Literal["lax", "checkpointed", "bounded"]  # As Equinox and diffrax name them.
 
 
-def completed(solver: Any, rtol: Scalar, atol: Scalar, loop_kind: str) -> Any:
+def completed(solver: Any, rtol: Scalar, atol: Scalar, loop_kind: LoopKind) -> Any:
     """A user's solver, with the settings filled in that it leaves to the run."""
     if isinstance(solver, diffrax.AbstractRungeKutta) and solver.scan_kind is None:
         solver = dataclasses.replace(solver, scan_kind=loop_kind)

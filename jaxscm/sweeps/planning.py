@@ -113,9 +113,7 @@ def default_chunk_size(capacity: Capacity, plans: list[StructurePlan], table: Ta
 
 
 def _request(scenario: Scenario, start: State, outputs: Outputs, options: Options) -> Request:
-    request = validation.as_request(
-        scenario, start, options.order, options.method, options.resolution
-    )
+    request = options.request(scenario, start)
     owners = (declared(Scenario).get(path.partition(".")[0]) for path in outputs.wrt)
     varies = any(field and field.kind == "activation" for field in owners)
     return dataclasses.replace(request, varies_activations=varies)
@@ -133,13 +131,13 @@ def _demand(
     passes: int,
     layout: Layout,
 ) -> Demand:
-    activations = scenario._activations()[-2:]
-    network = *activations, coordinates.K, coordinates.M
+    *_, student, teacher = scenario._activations()
+    network = student, teacher, coordinates.K, coordinates.M
     pairs, rates = scheme.sizes(*network)
     stepping = 60 * coordinates.size + 4 * rates  # The stages and the waypoints.
     saving = times * (3 * coordinates.head_size + pairs)
     auditing = 16 * scheme.finer().sizes(*network)[0]
     working_bytes = (passes * (stepping + saving) + auditing) * dtype().itemsize
-    tables = sum(2 * g.values.nbytes for g in activations if isinstance(g, ActivationTable))
+    tables = sum(2 * g.values.nbytes for g in (student, teacher) if isinstance(g, ActivationTable))
     work = passes * (rates + coordinates.size)
     return Demand(work, bytes_per_point(layout), working_bytes, tables)
