@@ -46,7 +46,7 @@ def loop_kind(adjoint: diffrax.AbstractAdjoint | None) -> LoopKind:
     return "bounded" if isinstance(adjoint, diffrax.DirectAdjoint) else "lax"
 
 
-class Outputs(NamedTuple):
+class OutputBuffer(NamedTuple):
     filled: Int[Array, ""]
     saved: Any  # The saved part of y at each output time. Within the loop, it can only be written.
 
@@ -62,7 +62,7 @@ class Position(NamedTuple):
     controller: ControllerState
     steps: Int[Array, ""]  # Those that were rejected count too.
     is_lost: Bool[Array, ""]
-    outputs: Outputs
+    outputs: OutputBuffer
     last_step: dict[str, Array] | None  # The arguments of its interpolation, if there is a target.
     met_target: Bool[Array, ""]
     progress: PyTree
@@ -133,7 +133,7 @@ class Loop(eqx.Module):
             controller=controller,
             steps=zero,
             is_lost=no,
-            outputs=Outputs(zero, saved),
+            outputs=OutputBuffer(zero, saved),
             last_step=last_step,
             met_target=no,
             progress=self.meter.init(),
@@ -190,16 +190,16 @@ class Loop(eqx.Module):
         # A last step that was rejected must not be tried again at the same length.
         return jnp.where(is_last, jnp.where(kept, self.t1, (start + self.t1) / 2), end)
 
-    def _saved(self, outputs: Outputs, between: Any, kept: Bool[Array, ""]) -> Outputs:
+    def _saved(self, outputs: OutputBuffer, between: Any, kept: Bool[Array, ""]) -> OutputBuffer:
         """With those output times filled in that the step `between` covers."""
 
-        def is_covered(outputs: Outputs) -> Bool[Array, ""]:
+        def is_covered(outputs: OutputBuffer) -> Bool[Array, ""]:
             is_left = outputs.filled < len(self.times)
             return kept & is_left & (self.times[outputs.filled] <= between.t1)
 
-        def fill(outputs: Outputs) -> Outputs:
+        def fill(outputs: OutputBuffer) -> OutputBuffer:
             value = self.field.flow.saved(between.evaluate(self.times[outputs.filled]))
-            return Outputs(outputs.filled + 1, outputs.saved.at[outputs.filled].set(value))
+            return OutputBuffer(outputs.filled + 1, outputs.saved.at[outputs.filled].set(value))
 
         return while_loop(
             is_covered,

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -158,3 +159,27 @@ def test_the_result_needs_no_private_name_that_only_buys_speed(monkeypatch, tmp_
     (entry := tmp_path / "jit_f-0-cache").write_bytes(b"cannot be checked")
     scm._core.disk_cache._remove_damaged(tmp_path)
     assert entry.exists()
+
+
+@pytest.mark.parametrize(
+    ("solver", "adjoint"),
+    [
+        (None, diffrax.DirectAdjoint()),
+        (diffrax.Kvaerno3(), diffrax.RecursiveCheckpointAdjoint(checkpoints=5)),
+    ],
+    ids=["direct", "implicit"],
+)
+def test_slopes_at_every_time_with_a_users_solver_and_adjoint(solver, adjoint):
+    stepping = Stepping(1e-8, 1e-10, 4000, solver, adjoint)
+
+    def total(rate):
+        flow = linear(jnp.array([-3, -2, rate]))
+        return solved(flow, stepping=stepping).over_time["y"][:, 2].sum()
+
+    assert jax.grad(total)(-0.5) == pytest.approx(np.sum(TIMES * np.exp(-TIMES / 2)), rel=1e-5)
+
+
+def test_a_compiled_run_shows_its_own_progress(capsys):
+    jax.block_until_ready(jax.jit(lambda flow: solved(flow, progress=True))(linear([-1, -2, -3])))
+    jax.effects_barrier()
+    assert "100" in capsys.readouterr().err
