@@ -90,7 +90,8 @@ def _with_derivatives_of(function: Callable, inputs: PyTree, value: PyTree) -> P
     @known.def_jvp
     @with_default_settings
     def rule(primals: PyTree, tangents: PyTree) -> PyTree:
-        [both], [(changes, _)] = primals, tangents
+        [both] = primals
+        [(changes, _)] = tangents
         moving, fixed = split_moving(both[0], changes)
         change = jax.jvp(lambda x: function(eqx.combine(x, fixed)), [moving], [changes])[1]
         return known(both), change
@@ -124,7 +125,8 @@ _for_reverse_mode = eqx.filter_custom_jvp(lambda inputs: inputs)
 
 @_for_reverse_mode.def_jvp
 def _mark_tangents(primals: PyTree, tangents: PyTree) -> PyTree:
-    [inputs], [changes] = primals, tangents
+    [inputs] = primals
+    [changes] = tangents
     return inputs, jax.tree.map(_only_transposed.bind, changes, split_moving(inputs, changes)[0])
 
 
@@ -135,7 +137,8 @@ def in_any_mode(forward: Function) -> Function:
     @function.def_jvp
     @with_default_settings
     def rule(primals: PyTree, tangents: PyTree) -> PyTree:
-        [inputs], [changes] = primals, tangents
+        [inputs] = primals
+        [changes] = tangents
         (values, jacobian), rest = in_any_mode(_with_jacobian(forward, changes))(inputs)
         flat = ravel_pytree(changes)[0]
         change = jax.tree.map(lambda columns: full_dot(columns, flat), jacobian)

@@ -99,7 +99,8 @@ def as_points(kind: str, points: object, most: int) -> Float[Array, " points"]:
 
 def _traced_again(function: Callable[[Array], Any], digest: str) -> Program:
     role = f"The function {_name_of(function)!r}"
-    if (program := _lifted(function, role)[0]).digest != digest:
+    program = _lifted(function, role)[0]
+    if program.digest != digest:
         raise ValueError(
             f"{role} computes something else than when it was given; build the scenario again, "
             "and use the same version of JAX in all processes."

@@ -24,7 +24,8 @@ class Call(NamedTuple):
 
 def split_call(text: str) -> Call:
     text = " ".join(text.split())
-    if found := re.fullmatch(r"([^:(]*)\((.*)\)", text):
+    found = re.fullmatch(r"([^:(]*)\((.*)\)", text)
+    if found:
         return Call(found[1].strip(), found[2].strip() or None)
     name, colon, arguments = text.partition(":")
     return Call(name.strip(), arguments if colon else None)

@@ -55,7 +55,8 @@ class Activation(Lifted, AbstractActivation):
 
     @with_default_settings
     def __check_init__(self) -> None:
-        if (known := all_concrete(self)) is not None:
+        known = all_concrete(self)
+        if known is not None:
             with jax.ensure_compile_time_eval():
                 switches = _jumps_on(known, GRID) if self._program.may_jump else ()
             check_function(known, np.asarray(switches))

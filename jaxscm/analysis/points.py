@@ -54,7 +54,9 @@ class Modes(eqx.Module):
     def __getitem__(self, n: Any) -> State:
         if isinstance(n, int | np.integer) and not -len(self) <= n < len(self):
             raise IndexError(f"There are {len(self)} modes, so there is no mode {n}.")
-        Q, R, v = self.Q[..., n, :, :], self.R[..., n, :, :], self.v[..., n, :]
+        Q = self.Q[..., n, :, :]
+        R = self.R[..., n, :, :]
+        v = self.v[..., n, :]
         return unchecked_state(Q, R, v, jnp.zeros(v.shape[:-1]))
 
     def __iter__(self) -> Iterator[State]:
@@ -94,7 +96,8 @@ class FixedPoint(eqx.Module):
         known = all_concrete((self.eigenvalues, self.eps_g, self.status))
         if known is None or np.ndim(self.status):
             return f"FixedPoint(traced or batched, R of shape {np.shape(self.state.R)})"
-        (values, eps_g, status), (K, M) = known, self.state.R.shape
+        values, eps_g, status = known
+        K, M = self.state.R.shape
         growing = np.sum(np.isfinite(time_to_grow(values.real, np.abs(values).max())))
         modes = f"{growing} of {len(values)} modes grow" if np.isfinite(values[0]) else "no modes"
         return (
@@ -155,7 +158,8 @@ def fixed_point(
     settled = settle(descend, system, system.pack(guess), request, variance, steps, valid)
     point, has_jacobian = _with_modes(system, settled)
     warn_beyond_tables(scenario, point.state.Q)
-    if (known := concrete(has_jacobian)) is not None and not known:
+    known = concrete(has_jacobian)
+    if known is not None and not known:
         warn(
             "The rates have no derivative at this fixed point, so its eigenvalues are NaN: the "
             "student's slope jumps, and a unit has no length or lies along another.",

@@ -38,7 +38,8 @@ def example_texts() -> dict[str, str]:
 
 def example_text(name: str) -> str:
     texts = example_texts()
-    if (text := texts.get(name.strip().lower().replace("_", "-"))) is None:
+    text = texts.get(name.strip().lower().replace("_", "-"))
+    if text is None:
         raise unknown("example", name, texts)
     return text
 
@@ -67,7 +68,8 @@ def parse(text: str) -> Config:
         raise ValueError(
             f"Not valid TOML: {error}. `jaxscm examples gelu-learns-swish` prints a sample."
         ) from None
-    if (version := document.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = document.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
         raise ValueError(
             f"format_version is {version!r}; write the number {FORMAT_VERSION}, or upgrade jaxscm."
         )
@@ -78,14 +80,16 @@ def parse(text: str) -> Config:
         if is_points or (section == "over" and isinstance(table, dict)):
             if is_points and not all(isinstance(point, dict) for point in table):
                 raise ValueError("Each of the points must be a table; write [[points]] above it.")
-            if (name := "points." if is_points else "over") in config:
+            name = "points." if is_points else "over"
+            if name in config:
                 raise ValueError(f"{section!r} is given twice; keep one.")
             config[name] = table
             continue
         if not isinstance(table, dict):
             if section in (*SECTIONS, "over"):
                 raise ValueError(f"{heading} must be a section; write [{section}] on its own line.")
-            section, table = "", {heading: table}
+            section = ""
+            table = {heading: table}
         elif section not in SECTIONS:
             raise unknown("section", heading, [*SECTIONS, "over", "[points]"])
         for written, value in table.items():
@@ -94,7 +98,8 @@ def parse(text: str) -> Config:
                 raise unknown("key", written, SECTIONS.get(section, ("format_version", *_HOME)))
             if key not in SECTIONS.get(section, ()):
                 raise ValueError(f"{written!r} is in the wrong place; move it to [{_HOME[key]}].")
-            if (key := f"simulate.{key}" if section == "simulate" else key) in config:
+            key = f"simulate.{key}" if section == "simulate" else key
+            if key in config:
                 raise ValueError(f"{key!r} is given twice; keep one.")
             config[key] = value
     return config

@@ -122,7 +122,9 @@ def _theories(run: problem.Problem) -> list[Result]:
 
 
 def _summary_of_runs(runs: jaxscm.Simulation, seconds: float) -> dict[str, str]:
-    eps_g, settings, diverged = np.asarray(runs.eps_g), runs.settings, np.count_nonzero(runs.status)
+    eps_g = np.asarray(runs.eps_g)
+    settings = runs.settings
+    diverged = np.count_nonzero(runs.status)
     error = eps_g.std(axis=0, ddof=1) / len(eps_g) ** 0.5 if len(eps_g) > 1 else None
     return {
         "scenario": output.scenario_line(runs),

@@ -55,7 +55,8 @@ def override(config: Config, flags: Config) -> Config:
     """A flag or a swept value replaces its own key, and with a warning any rival of that."""
     dropped = config.keys() & rivals(flags) - flags.keys()
     for key in sorted(flags):
-        if lost := sorted(dropped & rivals({key: flags[key]})):
+        lost = sorted(dropped & rivals({key: flags[key]}))
+        if lost:
             names = " and ".join(lost)
             warn(f"{key} replaces the file's {names}, since a run cannot have both.", UserWarning)
     return {key: value for key, value in config.items() if key not in dropped} | flags
@@ -63,7 +64,9 @@ def override(config: Config, flags: Config) -> Config:
 
 def build(config: Config) -> Problem:
     for one, other in _RIVALS:
-        if (these := one & config.keys()) and (those := other & config.keys()):
+        these = one & config.keys()
+        those = other & config.keys()
+        if these and those:
             raise ValueError(f"{min(these)} and {min(those)} contradict each other; keep one.")
     for key in config.keys() & {"K", "M"}:
         as_count(key, config[key], MAX_UNITS)
@@ -90,7 +93,8 @@ def scenario_of(config: Config) -> Scenario:
     M = arguments.pop("M", None)
     T = arguments.pop("T", "isotropic")
     if isinstance(T, str):
-        if (teacher := _TEACHERS.get(T.strip().lower())) is None:
+        teacher = _TEACHERS.get(T.strip().lower())
+        if teacher is None:
             raise unknown("kind of T", T, _TEACHERS)
         width = as_floats("R", config["R"], 2).shape[1] if "R" in config else config.get("K", 2)
         T = teacher(width if M is None else M)
@@ -114,7 +118,8 @@ def from_text(key: str, value: object) -> Any:
         return value
     if value.strip().lower().endswith(".nc"):
         wanted, described = _SAVED[kind]
-        if not isinstance(loaded := load(value.strip()), wanted):
+        loaded = load(value.strip())
+        if not isinstance(loaded, wanted):
             raise ValueError(f"{value} does not hold {described}; give {key} a file that does.")
         return loaded
     try:

@@ -50,7 +50,8 @@ class FailureLog:
 
     def _record(self, failure: Float[Array, " n"]) -> None:
         """JAX refuses to write to the array under `vmap`. A batching rule runs outside of it."""
-        identity, is_batched = jax.custom_batching.custom_vmap(lambda x: x), False
+        identity = jax.custom_batching.custom_vmap(lambda x: x)
+        is_batched = False
 
         @identity.def_vmap
         def record_worst(size: int, batched: Any, batch: Array) -> tuple[Array, bool]:

@@ -29,7 +29,8 @@ def reported(curve: Curve, errors: Errors, request: Request, used: Scheme, throw
     rough = used.order is None and errors.truncation > request.promise and errors.variance < RUNAWAY
     if status == Status.NUMERICAL_FAILURE:
         variance = accuracy.largest_variance(curve.final.Q, curve.scenario.T) or 1.0
-        if overflow := accuracy.overflow(request.activations, variance):
+        overflow = accuracy.overflow(request.activations, variance)
+        if overflow:
             rough = True
             cause = overflow
     if throw and status != Status.INACCURATE:

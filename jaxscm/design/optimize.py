@@ -106,7 +106,8 @@ def optimize(
         descent = _Descent(compiled, method)
         try:
             while len(descent.path) <= steps and descent.stalled < patience and descent.step():
-                shown.done, shown.note = shown.done + 1, f"best loss {compiled.best.loss:.6g}"
+                shown.done += 1
+                shown.note = f"best loss {compiled.best.loss:.6g}"
         except KeyboardInterrupt:
             _warn(descent, "it was interrupted")
     if compiled.held_back:
@@ -123,16 +124,20 @@ def optimize(
 class _Descent:
     def __init__(self, compiled: CompiledLoss, optimizer: Optimizer) -> None:
         self.path: list[Trial] = [compiled.at(compiled.first)]
-        if fault := self.path[0].fault:
+        fault = self.path[0].fault
+        if fault:
             raise SolveError(f"optimize cannot start: at the given params, {FAULTS[fault]}.")
         self.stalled = 0
-        self._compiled_loss, self._value = compiled, compiled.value_function()
+        self._compiled_loss = compiled
+        self._value = compiled.value_function()
         self._optimizer = optimizer
         self._state = optimizer.init(compiled.first)
         self._fraction = 1.0
 
     def step(self) -> bool:
-        here, best, slope = self.path[-1], self._compiled_loss.best, self.path[-1].gradient
+        here = self.path[-1]
+        best = self._compiled_loss.best
+        slope = self.path[-1].gradient
         updates, self._state = self._optimizer.update(
             self._state, here.params, here.loss, slope, self._value
         )

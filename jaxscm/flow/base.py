@@ -18,7 +18,7 @@ from jaxscm._core.linalg import inverses
 from jaxscm._core.precision import FULL, Scalar, epsilon
 from jaxscm.schedules.base import AbstractSchedule
 
-Y = Float[Array, "*y"]  # One array, since diffrax pays for each leaf.
+Y = Float[Array, "*y"]  # One array, since a solver pays for each leaf.
 Slow = Float[Array, "*slow"]
 Named = dict[str, PyTree]  # Arrays in built-in containers, which a trace on disk can hold.
 

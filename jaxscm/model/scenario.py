@@ -88,9 +88,11 @@ class Drift(_RateTerm):
         return {"_mixture": left * lengths, "_basis": basis}
 
     def step(self, change: Weights, example: Example) -> Weights:
-        own, amount = example.weights.extra, self.rate / example.dim
+        own = example.weights.extra
+        amount = self.rate / example.dim
         spread = jnp.sqrt(-jnp.expm1(-2 * amount) / example.dim) * own.get("_teacher_std", 1)
-        basis, kicks = own["_basis"], draws.gaussian(example.key, own["_basis"].shape)
+        basis = own["_basis"]
+        kicks = draws.gaussian(example.key, own["_basis"].shape)
         move = orthonormal_rows(jnp.exp(-amount) * basis + spread * kicks) - basis
         teacher = full_dot(own["_mixture"], move) / own.get("_input_std", 1)
         return change.plus(teacher=teacher, _basis=move)

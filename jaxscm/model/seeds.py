@@ -45,7 +45,8 @@ def first_lost_seed(scenarios: Scenario, starts: State, finals: State) -> str | 
     """The warning for NumPy arrays with a leading axis."""
     for n in np.flatnonzero(_are_suspect(starts.Q, np.asarray(starts.R), starts.v, scenarios.T)):
         point = jax.tree.map(operator.itemgetter(n), (scenarios, starts, finals))
-        if message := _lost_seed(*point):
+        message = _lost_seed(*point)
+        if message:
             return message
     return None
 
@@ -66,7 +67,8 @@ def _lost_seed(scenario: Scenario, start: State, final: State) -> str | None:
     # Exactly equal units stay equal, which is the right answer unless rounding parts them. So do
     # units that a continued run has already drawn together.
     lost = (seeds > 0) & (concrete(start.alpha) == 0)
-    if (after := overlaps_and_weights(scenario, final)) is not None:
+    after = overlaps_and_weights(scenario, final)
+    if after is not None:
         lost |= _differences(after, a, b) > epsilon() ** 0.4 * scale
     for pair in np.flatnonzero(lost & (seeds < smallest))[:1]:
         role, first = ("student", 0) if a[pair] < K else ("teacher", K)
@@ -100,7 +102,8 @@ def overlaps_and_weights(scenario: Scenario, state: State) -> np.ndarray | None:
 
 def _similar_pairs(units: np.ndarray, K: int, within: float) -> tuple[np.ndarray, np.ndarray]:
     """The pairs of student units, and of teacher units, that have the same norm."""
-    norms, index = units.diagonal(), np.arange(len(units))
+    norms = units.diagonal()
+    index = np.arange(len(units))
     same_network = (index < K) == (index[:, None] < K)
     similar = (np.abs(norms - norms[:, None]) < within) & same_network & (index[:, None] < index)
     a, b = np.nonzero(similar)

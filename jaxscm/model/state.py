@@ -145,7 +145,8 @@ def saad_solla_start(
     K: int, M: int, *, key: PRNGKeyArray | int, overlap: ArrayLike = 1e-12
 ) -> State:
     """Saad and Solla's start: Q_ii uniform on [0, 0.5], all other overlaps on [0, `overlap`]."""
-    K, M = inputs.as_count("K", K, MAX_UNITS), inputs.as_count("M", M, MAX_UNITS)
+    K = inputs.as_count("K", K, MAX_UNITS)
+    M = inputs.as_count("M", M, MAX_UNITS)
     overlap = inputs.as_array("overlap", overlap, 0)
     inputs.require_non_negative("overlap", overlap)
     with jax.ensure_compile_time_eval():
@@ -195,7 +196,8 @@ def drawn_start(
     T: Array, K: Any = None, seed: Any = 0, v: Numbers | None = None, **settings: Any
 ) -> State:
     """The start of a sweep or a file. `settings` holds `overlap`, or else `dim` and `norm`."""
-    K, key = len(T) if K is None else K, inputs.as_seed("seed", seed)
+    K = len(T) if K is None else K
+    key = inputs.as_seed("seed", seed)
     if "overlap" not in settings:
         return random_start(K, T, key=key, v=v, **{"dim": 10_000} | settings)
     for name in settings.keys() - {"overlap"}:

@@ -64,7 +64,8 @@ def checked_terms(scenario: Scenario, start: State) -> str:
 
 def _typical(leaf: ArrayLike) -> np.ndarray:
     """The leaf itself if it is known, but never zero, which could switch a term off."""
-    if (value := concrete(leaf)) is None:
+    value = concrete(leaf)
+    if value is None:
         value = np.zeros(jnp.shape(leaf), jnp.result_type(leaf))
     return np.where(value == 0, 0.6, value).astype(dtype()) if value.dtype.kind == "f" else value
 

@@ -78,7 +78,8 @@ class Context:
             block: "Q" for f(x_i) with g(x_k), "R" for f(x_i) with g(y_n), and "T" for f(y_n) with
                 g(y_m).
         """
-        (Q, R), T = self._overlaps, self.scenario.T
+        Q, R = self._overlaps
+        T = self.scenario.T
         blocks = {"Q": (Q, Q, Q), "R": (Q, T, R), "T": (T, T, T)}
         if block not in blocks:
             raise unknown("block", block, blocks)
@@ -150,7 +151,8 @@ class Example(Additive):
     @property
     def slope(self) -> Float[Array, " K"]:
         """s_i g′(x_i + b_i), or the surrogate. On a kink it is the mean of its two sides."""
-        g, x = self.scenario._activations()[0], self._biased
+        g = self.scenario._activations()[0]
+        x = self._biased
         slope = g._value_and_slope(x)[1]
         for kink, sides in zip(g.kinks, g._slopes_beside_kinks().T, strict=True):
             slope = jnp.where(x == kink, sides.mean(), slope)
@@ -261,7 +263,8 @@ def as_terms(role: str, given: object) -> Terms:
 
 def _with_arrays(name: str, term: Term) -> Term:
     def converted(field: dataclasses.Field) -> Any:
-        value, role = getattr(term, field.name), f"{field.name} of the term {name!r}"
+        value = getattr(term, field.name)
+        role = f"{field.name} of the term {name!r}"
         if value is None or field.metadata.get("static") or isinstance(value, eqx.Module):
             return value
         if isinstance(value, str) or callable(value):

@@ -43,7 +43,8 @@ def _is_real_in_bands(xp: ModuleType, C: Any) -> Any:
         return inputs.is_semidefinite(xp, C + slack * xp.eye(C.shape[-1]))
     # Elimination takes all bands at once, where their eigenvalues would cost ten times the rates.
     slack += by_precision(float64=1e-6, float32=1e-3) * abs(C) + 1e-30
-    C, is_real = C + slack * xp.eye(C.shape[-1]), True
+    C = C + slack * xp.eye(C.shape[-1])
+    is_real = True
     while C.shape[-1]:
         is_real &= C[..., 0, 0] > 0
         C = C[..., 1:, 1:] - C[..., 1:, :1] * C[..., :1, 1:] / C[..., :1, :1]
@@ -82,7 +83,8 @@ def check_shapes(scenario: Scenario, state: State) -> None:
             f"The state has {len(state.Q_bands)} bands and the inputs have {count or 'none'}; "
             "keep the same inputs, or give a state without Q_bands and R_bands."
         )
-    if (numbers := count * (state.Q.size + state.R.size)) > MAX_BAND_NUMBERS:
+    numbers = count * (state.Q.size + state.R.size)
+    if numbers > MAX_BAND_NUMBERS:
         raise ValueError(
             f"The bands would hold {numbers:,} overlaps, past the limit of {MAX_BAND_NUMBERS:,}; "
             "use fewer bands."
@@ -176,7 +178,8 @@ def require_only(
 
 
 def require_small_result(states: int, start: State) -> None:
-    if (numbers := states * (start.Q.size + start.R.size)) > MAX_OUTPUT_NUMBERS:
+    numbers = states * (start.Q.size + start.R.size)
+    if numbers > MAX_OUTPUT_NUMBERS:
         raise ValueError(
             f"The result would hold {numbers:,} overlaps, past the limit of "
             f"{MAX_OUTPUT_NUMBERS:,}; ask for fewer times in alpha."
@@ -186,7 +189,8 @@ def require_small_result(states: int, start: State) -> None:
 def as_times(
     alpha: Any, start: State | None, copies: int = 1
 ) -> tuple[Float[Array, " time"], Verdict]:
-    if not 1 <= (count := inputs.nominal_size(alpha)) <= MAX_TIMES:
+    count = inputs.nominal_size(alpha)
+    if not 1 <= count <= MAX_TIMES:
         raise ValueError(f"alpha must hold 1 to {MAX_TIMES:,} output times, got {count:,}.")
     single = not isinstance(alpha, list | tuple) and np.ndim(alpha) == 0
     times = inputs.as_floats("alpha", [alpha] if single else alpha, 1)
@@ -237,7 +241,8 @@ def scheme_for_curve(
     `traced` says that there will be no second try, and `shared` that other activations should be
     able to use the same program.
     """
-    (scenario, start), effective_eta = problem, None
+    scenario, start = problem
+    effective_eta = None
     if request.chooses_order:
         eta = inputs.concrete(scenario.eta) if eqx.is_array(scenario.eta) else None
         v = inputs.concrete(start.v)
@@ -252,7 +257,8 @@ def scheme_for_curve(
 def _guess(
     g: tuple, asked: Request, variance: float | None, eta: float | None, how: tuple
 ) -> Scheme:
-    request, (traced, shared) = dataclasses.replace(asked, activations=g), how
+    request = dataclasses.replace(asked, activations=g)
+    traced, shared = how
     factor = amplification(g[0], variance, asked.shape[0], eta) if asked.chooses_order else 1
     least = request.first_scheme(variance, traced, factor)
     return request.shared_scheme(least, variance if shared and not traced else None)

@@ -65,9 +65,11 @@ def _described(result: Result) -> dict[str, Any]:
 
 def from_dataset(dataset: "xarray.Dataset") -> Result | Function:
     """Raises `ValueError`, whose message continues a sentence that begins with the file's name."""
-    if (name := dataset.attrs.get("format", "")) in ("jaxscm.activation", "jaxscm.schedule"):
+    name = dataset.attrs.get("format", "")
+    if name in ("jaxscm.activation", "jaxscm.schedule"):
         return from_record(descriptions(dataset)[name.removeprefix("jaxscm.")])
-    if (kind := _FORMATS.get(name)) is None:
+    kind = _FORMATS.get(name)
+    if kind is None:
         raise ValueError("is not a jaxscm result; open other netCDF files with xarray.")
     described = descriptions(dataset)
     unread = {str(name): jnp.asarray(x.values) for name, x in dataset.variables.items()}

@@ -40,7 +40,8 @@ class Store(Chunked):
         store = cls(Path(path).expanduser().resolve(), table, identity)
         if store.folder.exists() and not store.folder.is_dir():
             raise ValueError(f"The store {path} is a file; give a new folder, or a sweep's.")
-        if (about := _about(store.folder)) is None:
+        about = _about(store.folder)
+        if about is None:
             if any(not file.name.startswith(".") for file in store.folder.glob("*")):
                 raise ValueError(f"{path} holds other files and no sweep; give a new folder.")
             return store
@@ -52,7 +53,8 @@ class Store(Chunked):
     def begin(self, chunk_size: int) -> None:
         super().begin(chunk_size)
         self.folder.mkdir(parents=True, exist_ok=True)
-        if _read_archive(path := self.folder / _MANIFEST) is None:
+        path = self.folder / _MANIFEST
+        if _read_archive(path) is None:
             self._write_manifest(path, replace=path.exists())
         # Another process may have begun at the same moment.
         self._require_the_same(about := _about(self.folder) or self._stamp())
@@ -73,7 +75,8 @@ class Store(Chunked):
         if chunk not in self.done:
             _, shape, kind = self.table.layout[name]
             return np.full((len(self.points_of(chunk)), *shape), filler(name, Status.PENDING), kind)
-        if (found := self._read(chunk, [name])) is None:
+        found = self._read(chunk, [name])
+        if found is None:
             raise ValueError(
                 f"{self._path(chunk)} is damaged or gone; run the sweep again to compute it anew."
             )
@@ -87,7 +90,8 @@ class Store(Chunked):
         return {"format_version": version, "identity": self.identity, "chunk_size": self.chunk_size}
 
     def _read(self, chunk: int, names: list[str]) -> dict[str, np.ndarray] | None:
-        if (found := _read_archive(self._path(chunk), names)) is None:
+        found = _read_archive(self._path(chunk), names)
+        if found is None:
             return None
         expected = {"identity": self.identity, "chunk_size": self.chunk_size, "chunk": chunk}
         return found[1] if expected.items() <= found[0].items() else None
@@ -98,7 +102,8 @@ class Store(Chunked):
     def _require_the_same(self, about: dict[str, Any]) -> None:
         theirs = about["identity"]
         keys = self.identity | theirs
-        if differing := [key for key in keys if theirs.get(key) != self.identity.get(key)]:
+        differing = [key for key in keys if theirs.get(key) != self.identity.get(key)]
+        if differing:
             raise ValueError(
                 f"The store {self.folder} was made for other settings: it differs in "
                 f"{', '.join(differing)}. Give a new folder, or open this one with jaxscm.load."
@@ -119,7 +124,8 @@ class Store(Chunked):
 def _about(folder: Path) -> dict[str, Any] | None:
     """From the manifest or, if that is lost, from any chunk."""
     for path in (folder / _MANIFEST, *sorted(folder.glob("chunk-*.npz"))):
-        if (found := _read_archive(path, [])) is not None:
+        found = _read_archive(path, [])
+        if found is not None:
             _require_version(folder, found[0])
             return found[0]
     return None
@@ -133,7 +139,8 @@ def _require_version(folder: Path, about: dict[str, Any]) -> None:
 
 
 def open_store(folder: Path) -> "xarray.Dataset":
-    if (found := _read_archive(folder / _MANIFEST)) is None:
+    found = _read_archive(folder / _MANIFEST)
+    if found is None:
         if _about(folder) is None:
             raise ValueError(f"{folder} is a folder that holds no sweep; give a store or a file.")
         raise ValueError(
@@ -150,7 +157,8 @@ def open_store(folder: Path) -> "xarray.Dataset":
     store = Store(folder.resolve(), Table(template, about["sizes"], layout), about["identity"])
     store.chunk_size = about["chunk_size"]
     store.done = {chunk for chunk in store.missing() if store._path(chunk).exists()}
-    if lacking := sum(len(store.points_of(chunk)) for chunk in store.missing()):
+    lacking = sum(len(store.points_of(chunk)) for chunk in store.missing())
+    if lacking:
         warn(
             f"{folder} lacks {lacking:,} of its {store.table.points:,} points, which have the "
             "status PENDING; run the sweep again to finish it.",

@@ -163,11 +163,16 @@ def factor(C: Float[np.ndarray, "*runs L L"]) -> Float[np.ndarray, "*runs L L"]:
 
 def draw(scenario: Scenario, start: State, dim: int, seeds: list[list[int]]) -> Weights:
     """For each seed, vectors with exactly these overlaps, oriented at random within each band."""
-    K, first = len(start.Q), scenario._at(start.alpha)._chain()
+    K = len(start.Q)
+    first = scenario._at(start.alpha)._chain()
     terms = {name: first[name] for name in scenario._chain(switched_on=True)}  # Even if 0 at first.
-    C, counts, fixed = covariance(start.Q, start.R, scenario.T, np)[None], np.array([dim]), {}
-    if (spectrum := jax.device_get(scenario.inputs)) is not None:
-        shares, counts = spectrum._teacher_shares, spectrum._directions(dim, C.shape[-1])
+    C = covariance(start.Q, start.R, scenario.T, np)[None]
+    counts = np.array([dim])
+    fixed = {}
+    spectrum = jax.device_get(scenario.inputs)
+    if spectrum is not None:
+        shares = spectrum._teacher_shares
+        counts = spectrum._directions(dim, C.shape[-1])
         C = covariance(start.Q_bands, start.R_bands, shares[:, None, None] * scenario.T, np)
         fixed["_input_std"] = np.repeat(spectrum.eigenvalues, counts) ** 0.5
         fixed["_teacher_std"] = np.repeat(shares * dim / counts.clip(1), counts) ** 0.5
@@ -178,7 +183,8 @@ def draw(scenario: Scenario, start: State, dim: int, seeds: list[list[int]]) -> 
         return coordinates[band] @ (basis * np.sign(triangle.diagonal())).T
 
     def one(seed: list[int]) -> Weights:
-        random, own = np.random.default_rng(seed), start.extra | fixed
+        random = np.random.default_rng(seed)
+        own = start.extra | fixed
         vectors = np.hstack([oriented(random, band) for band in np.flatnonzero(counts)])
         student, teacher = cast(Any, np.split(vectors / fixed.get("_input_std", 1), [K]))
         if scenario.spherical:

@@ -62,7 +62,8 @@ def train(
 
 def _step(example: Example, draws: dict[str, tuple[Scalar, PRNGKeyArray]]) -> Weights:
     """w_i ← w_i + η δ_i ξ/d, and then what each term adds. `draws` holds their random numbers."""
-    weights, terms = example.weights, example.scenario._chain()
+    weights = example.weights
+    terms = example.scenario._chain()
 
     def seen_by(name: str) -> Example:
         return eqx.tree_at(lambda x: (x.noise, x.key), example, draws[name])
@@ -88,7 +89,9 @@ def test(
     key: PRNGKeyArray,
 ) -> Scalar:
     """Half the mean squared error on fresh examples. `vectors` are the students', then the rest."""
-    vectors, count, v = vectors.T, settings.test_examples, weights.v
+    vectors = vectors.T
+    count = settings.test_examples
+    v = weights.v
     batches = math.ceil(count / max(1, 2 * _BLOCK // len(vectors)))
     size = math.ceil(count / batches)
 

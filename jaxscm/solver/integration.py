@@ -69,9 +69,8 @@ def integrate(job: Job, forward: bool = False) -> Trajectory:
 
 def fits_one_kernel(job: Job) -> bool:
     is_plain = isinstance(job.stepping.solver, diffrax.AbstractERK | None) and job.until is None
-    return (
-        on_cpu() and is_plain and not job.progress and len(job.times) <= 4096 and job.flow.is_small
-    )
+    is_small = len(job.times) <= 4096 and job.flow.is_small
+    return on_cpu() and is_plain and is_small and not job.progress
 
 
 @jax.jit

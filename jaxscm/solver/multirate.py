@@ -58,7 +58,7 @@ class History(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """The `args` of diffrax."""
+    """What the rates need beside t and y. diffrax passes it on as `args`."""
 
     flow: Flow
     jumps: Jumps | None

@@ -48,7 +48,8 @@ def _coordinates(column: Column) -> dict[str, tuple[tuple[str, ...], np.ndarray]
 
 def _described(grid: Grid, alpha: np.ndarray) -> dict[str, Any]:
     """What all points have in common."""
-    (scenario, start), swept = grid.base, {column.key for column in grid.columns}
+    scenario, start = grid.base
+    swept = {column.key for column in grid.columns}
     span = float(start.alpha), float(alpha[-1])
     owners = {"scenario": scenario} if "start" in swept else {"scenario": scenario, "start": start}
     return {

@@ -200,9 +200,11 @@ def _report(table: "xarray.Dataset", grid: Grid, alpha: np.ndarray, throw: bool)
         first = grid.describe(int(chosen.argmax()))
         return f"{chosen.sum():,} of {len(grid):,} points, first at {first}"
 
-    if (bad := status == Status.BAD_INPUT).any():
+    bad = status == Status.BAD_INPUT
+    if bad.any():
         warn(f"BAD_INPUT for {which(bad)}: {_fault(grid, int(bad.argmax()), alpha)}", UserWarning)
-    if (rough := status == Status.INACCURATE).any():
+    rough = status == Status.INACCURATE
+    if rough.any():
         warn(
             f"The averages are INACCURATE for {which(rough)}. Their truncation_error says by how "
             "much, and solving one of them alone names the cause.",
