@@ -1,10 +1,14 @@
 import quick_compile  # isort: split
 
+import gc
+
+import jax
 import matplotlib
 import pytest
 from cases import ALPHA, DATA, START, scenario
 
 import jaxscm as scm
+from jaxscm._core import compiling
 
 matplotlib.use("Agg")
 
@@ -18,6 +22,16 @@ LONGEST = (
 def pytest_collection_modifyitems(items):
     places = {f"test_{name}.py": place for place, name in enumerate(LONGEST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _programs_that_do_not_pile_up(request):
+    """Those of all the long files together would fill the memory. The disk cache keeps them."""
+    yield
+    if request.path.stem.removeprefix("test_") in LONGEST and request.path.parent.name == "slow":
+        compiling._slot.cache_clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

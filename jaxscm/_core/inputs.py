@@ -133,7 +133,13 @@ def as_progress(value: object) -> bool:
     """None means: on a terminal and in a notebook."""
     if value is not None:
         return as_flag("progress", value)
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return _is_in_a_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _is_in_a_notebook() -> bool:
+    """A script may have imported IPython without running in its kernel."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def as_seed(name: str, value: object) -> int:

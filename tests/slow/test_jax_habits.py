@@ -51,7 +51,7 @@ def test_nan_in_an_unused_branch_spoils_no_gradient(name):
             problem = one(scm.Activation(lambda x: g(x, c), kinks=[0]))
             return scm.rates(problem, scm.State([[Q]], [[0.1]]), resolution=256).R[0, 0]
 
-        return jax.jit(jax.grad(rate if name == "log" else mean, (0, 1)))(1.5, 0.6)
+        return jax.jit(jax.grad(rate if name == "log" else mean, (0, 1)))(1.5, 1.0)
 
     unsafe, safe = map(slopes, UNSAFE[name])
     np.testing.assert_allclose(unsafe, safe, rtol=1e-9, equal_nan=False)

@@ -25,7 +25,7 @@ def mean_square_slope(g):
 
 
 def test_a_noisy_tanh_learns_as_tanh_does():
-    tanh = scm.Scenario("tanh", "tanh", np.eye(2), eta=0.5, small_eta=True)
+    tanh = scm.Scenario("tanh", "tanh", np.eye(2), eta=0.5)
     alpha = np.linspace(0, 200, 101)
     expected = scm.solve(tanh, START, alpha)
     for g in map(noisy_tanh, range(10)):

@@ -6,7 +6,7 @@ from cases import ROOT, TESTS
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-LARGE_SWEEPS = ("sweeps.ipynb",)
+LONG_RUNNING = "introduction.ipynb", "sweeps.ipynb"
 PREAMBLE = f"""
 import sys, warnings
 sys.path.insert(0, {str(TESTS)!r})
@@ -17,7 +17,7 @@ warnings.filterwarnings("error", category=UserWarning, module="__main__")
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(path, tmp_path, monkeypatch):
-    if path.name in LARGE_SWEEPS:
+    if path.name in LONG_RUNNING:
         monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(PREAMBLE))

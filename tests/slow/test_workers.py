@@ -107,7 +107,8 @@ def test_a_closure_goes_to_the_workers_as_it_was_given(client):
 @pytest.fixture
 def empty_cluster():
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
-    local["protocol"] = "tcp://"
+    # These workers are threads of the test's own process, and would pause for its memory.
+    local |= {"protocol": "tcp://", "memory_limit": None}
     with (
         distributed.LocalCluster(n_workers=0, threads_per_worker=1, **local) as cluster,
         distributed.Client(cluster) as client,
