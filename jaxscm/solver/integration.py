@@ -170,6 +170,7 @@ def _solver_and_controller(
         caution = 300 if field.differentiated else 1
         first_step = jnp.fmin(first_step, first_interval(slow_tolerance, field, t0) / caution)
 
+    kind: type = type(method)
     controller = StableController(
         rtol=step_rtol,
         atol=atol,
@@ -178,8 +179,8 @@ def _solver_and_controller(
         largest=jax.lax.stop_gradient(RUNAWAY * flow.scale(y0)),
         longest=jax.lax.stop_gradient(longest),
         slow_tolerance=slow_tolerance,
-        reach=None if isinstance(method, Radau5) else stable_reach(type(method)),
-        has_resolvent=isinstance(method, Radau5),
-        controls_tail=isinstance(method, Stabilized6),
+        reach=None if kind is Radau5 else stable_reach(kind),
+        has_resolvent=kind is Radau5,
+        controls_tail=kind is Stabilized6,
     )
     return solver, controller

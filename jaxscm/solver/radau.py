@@ -1,9 +1,9 @@
 """The solver for stiff flows: Radau IIA of order 5.
 
 Where some modes relax far faster than others, as the bands of a power law do, an explicit step must
-follow the fastest for as long as the slowest takes. This implicit step is the cubic u
-with u′ = f(t, u) at three nodes (Hairer and Wanner 1996, section IV.8). Newton's method finds it,
-with the Jacobian J from the step's start. In the eigenvectors of the method's matrix, that needs
+follow the fastest for as long as the slowest takes. This implicit step is the cubic u with
+u′ = f(t, u) at three nodes (Hairer and Wanner 1996, section IV.8). Newton's method finds it, with
+the Jacobian J from the step's start. In the eigenvectors of the method's matrix, that needs
 (σ − J)⁻¹ for one real and one complex σ, which the flow supplies.
 
 The error is estimated from u′ − f(t, u) between the nodes. So it covers the output times too.
