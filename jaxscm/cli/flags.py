@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from jaxscm._core.filenames import real_path
 from jaxscm.cli import config, output
 from jaxscm.cli.problem import table_arguments
 from jaxscm.model.fields import Field
@@ -106,18 +107,18 @@ def check_outputs(
     if plot is not None:
         output.check_format(plot)
     paths = [writable(path) for path in (out, plot) if path is not None]
-    read = {x.resolve() for x in [file, *_files_in(settings)] if x is not None}
+    read = {real_path(x) for x in [file, *_files_in(settings)] if x is not None}
     if len(set(paths)) < len(paths) or read & set(paths):
         raise ValueError("The input, --out and --plot must be different files; rename one.")
     if out is not None:
         check_destination(out)
 
 
-def _files_in(value: object) -> Iterator[Path]:
+def _files_in(value: object) -> Iterator[str]:
     if isinstance(value, str) and value.strip().lower().endswith(".nc"):
-        yield Path(value.strip()).expanduser()
+        yield value.strip()
     elif isinstance(value, str) and (table := table_arguments(value)):
-        yield Path(table["table"]).expanduser()
+        yield table["table"]
     elif isinstance(value, dict | list):
         for x in value.values() if isinstance(value, dict) else value:
             yield from _files_in(x)

@@ -7,18 +7,12 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-PathLike = str | os.PathLike[str]
-
-
-def as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ValueError(f"The first argument must be a path, got {type(path).__name__}.")
-    return Path(path).expanduser()
+from jaxscm._core.filenames import PathLike, as_path, real_path
 
 
 def writable(path: PathLike) -> Path:
     """The file that `path` means, if it can be written."""
-    target = as_path(path).resolve()
+    target = real_path(path)
     if target.exists() and not target.is_file():
         raise ValueError(f"Cannot write {path}: it is a folder or a device; give a file name.")
     if not target.parent.is_dir():

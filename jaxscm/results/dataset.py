@@ -65,12 +65,12 @@ def _described(result: Result) -> dict[str, Any]:
 
 def from_dataset(dataset: "xarray.Dataset") -> Result | Function:
     """Raises `ValueError`, whose message continues a sentence that begins with the file's name."""
-    name = dataset.attrs.get("format", "")
+    name = dataset.attrs["format"]
     if name in ("jaxscm.activation", "jaxscm.schedule"):
         return from_record(descriptions(dataset)[name.removeprefix("jaxscm.")])
     kind = _FORMATS.get(name)
     if kind is None:
-        raise ValueError("is not a jaxscm result; open other netCDF files with xarray.")
+        raise ValueError(f"holds a {name}, which this jaxscm does not know; upgrade jaxscm.")
     described = descriptions(dataset)
     unread = {str(name): jnp.asarray(x.values) for name, x in dataset.variables.items()}
 

@@ -16,6 +16,7 @@ from jaxscm._core.inputs import all_concrete, show
 from jaxscm._core.lazy import xarray
 from jaxscm._core.modules import parameters
 from jaxscm._core.precision import Scalar
+from jaxscm._core.settings import with_default_settings
 from jaxscm.model import Scenario, State, unchecked_state
 from jaxscm.results.layout import dims_of
 from jaxscm.results.records import to_record
@@ -45,10 +46,12 @@ class Transitions(eqx.Module):
     K: float = eqx.field(static=True)
 
     @property
+    @with_default_settings
     def exists(self) -> Bool[Array, ""]:
         """Whether the units specialise at any α."""
         return jnp.isfinite(self.critical)
 
+    @with_default_settings
     def __repr__(self) -> str:
         if all_concrete(self) is None or np.ndim(self.status):
             return f"Transitions(K={self.K:g}, traced or batched)"
@@ -81,6 +84,7 @@ class Minimum(eqx.Module):
     status: Int[Array, ""]
 
     @property
+    @with_default_settings
     def state(self) -> State:
         """As a start for another search, or for `solve`."""
         return unchecked_state(self.Q, self.R, self.v, jnp.zeros_like(self.alpha))
@@ -125,7 +129,7 @@ def of_point(point: Equilibrium) -> "xarray.Dataset":
 
 
 def restored(dataset: "xarray.Dataset") -> "Equilibrium | xarray.Dataset":
-    if (kind := _KINDS.get(dataset.attrs["kind"])) is None:
+    if (kind := _KINDS.get(str(dataset.attrs.get("kind")))) is None:
         return dataset
     names = (field.name for field in dataclasses.fields(kind))
     return kind(

@@ -36,26 +36,33 @@ def of_sweep(sweep: "xarray.Dataset") -> Rows:
     inner = {"alpha", *layout.UNIT_DIMS}
     swept = [dim for dim in sweep.dims if dim not in inner and not str(dim).endswith("_index")]
     keys = [key for key, x in sweep.coords.items() if {*x.dims} <= {*swept} and key != "alpha"]
-    alpha = sweep["alpha"].item() if "alpha" in sweep.coords and not sweep["alpha"].ndim else ""
+    unlabelled = [dim for dim in swept if dim not in keys]
+    sweep = sweep.assign_coords({dim: np.arange(sweep.sizes[dim]) for dim in unlabelled})
+    keys += unlabelled
+    # Rows and columns keep their meaning in a Dataset that has been transposed.
+    sweep = sweep.transpose("alpha", *"ciknm", ..., missing_dims="ignore")
     yield [*map(_inert, keys), *_CELL]
     for index in np.ndindex(*(sweep.sizes[dim] for dim in swept)):
-        point = sweep.isel(dict(zip(swept, index, strict=True)))
-        place = [_inert(point[key].item()) for key in keys]
+        point = sweep.isel(dict(zip(swept, index, strict=True))).compute()
+        place = [_inert(point[key].values[()]) for key in keys]
         for name, variable in point.data_vars.items():
-            if "alpha" in variable.dims:
-                times, values = point["alpha"].values, variable.transpose("alpha", ...).values
-            else:
-                times, values = np.array([alpha]), variable.values[None]
-            for time, value in zip(times.tolist(), values, strict=True):
-                yield from ([*place, time, _inert(name), *cell] for cell in _cells(value))
+            times = np.ravel(variable["alpha"]) if _has_times(variable) else [""]
+            values = variable.values if "alpha" in variable.dims else variable.values[None]
+            for time, value in zip(times, values, strict=True):
+                yield from ([*place, _inert(time), _inert(name), *cell] for cell in _cells(value))
 
 
-def _cells(values: np.ndarray) -> Rows:
+def _has_times(variable: "xarray.DataArray") -> bool:
+    return "alpha" in variable.dims or "alpha" in variable.coords
+
+
+def _cells(values: Any) -> Rows:
     """An array with more than two axes has all but its first in the columns."""
-    matrix = values.reshape(len(values), -1) if values.ndim > 2 else values
+    matrix = values.reshape(len(values), -1) if np.ndim(values) > 2 else values
     for index, value in np.ndenumerate(matrix):
         row, column, *_ = *(unit + 1 for unit in index), "", ""
-        yield row, column, "" if np.isnan(value) else value
+        is_missing = value is None or value != value
+        yield row, column, "" if is_missing else _inert(value)
 
 
 def _inert(label: object) -> Any:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxscm._core.errors import warn
+from jaxscm._core.filenames import PathLike, as_path
 from jaxscm._core.lazy import xarray
 from jaxscm._core.settings import with_default_settings
 from jaxscm.results import equilibrium, exports, netcdf, sweep_table
-from jaxscm.results.atomic import PathLike, as_path, replacing, writable
+from jaxscm.results.atomic import replacing, writable
 from jaxscm.results.dataset import Function, from_dataset, to_dataset
 from jaxscm.results.equilibrium import Equilibrium
 from jaxscm.results.result import Result
@@ -23,7 +24,7 @@ def save(path: PathLike, result: "Result | Function | Equilibrium | xarray.Datas
     """Write a curve, a simulation, a sweep, an equilibrium, an activation or a schedule as netCDF.
 
     A `path` that ends in `.csv` exports a table instead. An existing file is replaced only once
-    the new one is complete.
+    the new one is complete, and has been read back as equal.
 
     Example:
         ```python
@@ -71,10 +72,14 @@ def _converters(result: object) -> tuple[Callable[[Any], Any], Callable[[Any], e
         return lambda _: sweep_table.for_file(table), lambda _: exports.of_sweep(table)
     if sweep_table.is_sweep(result) or equilibrium.is_equilibrium(result):
         return sweep_table.for_file, exports.of_sweep
+    if isinstance(result, xarray.Dataset):
+        raise ValueError(
+            "Cannot save this Dataset, whose attribute 'format' is not a sweep's. If it comes from "
+            "a sweep, save result.assign_attrs(sweep.attrs); otherwise use its own to_netcdf."
+        )
     raise ValueError(
-        f"Cannot save a {type(result).__name__}; give a curve, a simulation, a sweep, an "
-        "equilibrium, or "
-        "an object from jaxscm.activations or jaxscm.schedules."
+        f"Cannot save a {type(result).__name__}; give a curve, a simulation, a sweep's Dataset, an "
+        "equilibrium, or an object from jaxscm.activations or jaxscm.schedules."
     )
 
 

@@ -1,36 +1,28 @@
-"""A Dataset as netCDF bytes on disk, and back.
+"""A Dataset as a netCDF file, and back. xarray does both.
+
+A new file is read back and compared with its Dataset, so what xarray would store with a loss is
+refused. Its checksum is that of what was read.
 
 HDF5 crashes the process after a write has failed, hangs on some damage, and takes locks that many
 cluster file systems refuse. So it only ever sees a Python file that never fails, and checked bytes.
 """
 
+import contextlib
 import hashlib
 import io
-import json
-import math
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Hashable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, BinaryIO
 
 from jaxscm._core.lazy import xarray
+from jaxscm.results import attributes, stamp
+from jaxscm.results.blocks import blocks, is_large, streamed
 
-_SEAL = b"jaxscm sha256:"
-_AT_ONCE = 2**20  # Numbers. A store may be far larger than the memory.
-_AS_JSON = "jaxscm_json_attributes"  # Lists the attributes beside it that netCDF has no type for.
-_CLASSIC = b"CDF\x01", b"CDF\x02"
 SIGNATURES = b"\x89HDF", b"CDF"
-
-
-def blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
-    """Indices that cover an array in order, a few numbers at a time."""
-    if math.prod(shape) <= _AT_ONCE:
-        yield ()
-    elif rows := _AT_ONCE // math.prod(shape[1:]):
-        yield from ((slice(n, min(n + rows, shape[0])),) for n in range(0, shape[0], rows))
-    else:
-        yield from ((n, *inner) for n in range(shape[0]) for inner in blocks(shape[1:]))
+_CLASSIC = b"CDF\x01", b"CDF\x02"
+_SEAL = b"jaxscm sha256:"
+_DAMAGED = "is damaged or is not netCDF; restore it from a copy or solve it again."
 
 
 class _Draft(io.FileIO):
@@ -60,87 +52,139 @@ class _Draft(io.FileIO):
 
 
 def write(dataset: "xarray.Dataset", path: Path) -> None:
-    """It ends in a digest of all its bytes, which HDF5 ignores."""
-    import h5netcdf
-
-    large = {k: x.variable for k, x in dataset.data_vars.items() if x.size > _AT_ONCE}
-    large = {name: x for name, x in large.items() if x.dtype.kind in "iuf"}
+    """The file ends in a digest of all its bytes, which HDF5 ignores."""
+    # An encoding may ask for fewer digits. Some versions' `drop_encoding` would load a whole store.
+    dataset = dataset.copy()
+    dataset.encoding = {}
+    for variable in dataset.variables.values():
+        variable.encoding = {}
+        if not is_large(variable):
+            variable.load()
     with _Draft(path, "w+") as draft:
         try:
-            with h5netcdf.File(draft, "w") as file:
-                dataset.drop_vars(large).dump_to_store(xarray.backends.H5NetCDFStore(file))
-                for name, x in large.items():
-                    for dim in x.sizes.keys() - file.dimensions.keys():
-                        file.dimensions[dim] = x.sizes[dim]
-                    stored = file.create_variable(name, x.dims, x.dtype)
-                    stored.attrs.update(x.attrs)
-                    for index in blocks(x.shape):
-                        draft.check()
-                        stored[index] = x[index].values
+            checksum = _written_and_compared(dataset, draft)
+            stamped = xarray.Dataset(attrs={"checksum": checksum})
+            stamped.to_netcdf(draft, mode="a", engine="h5netcdf")
         finally:
             draft.check()
-        draft.seek(0)
-        draft.write(_SEAL + hashlib.file_digest(draft, "sha256").digest())
+        draft.write(_SEAL + _digest(draft, draft.seek(0, os.SEEK_END)))
         draft.check()
+
+
+def _written_and_compared(dataset: "xarray.Dataset", draft: _Draft) -> str:
+    """Returns the checksum."""
+    try:
+        _stream(dataset, draft)
+        draft.check()
+        with _decoded(_opened(draft, "h5netcdf")) as found:
+            _require_the_same(dataset, found)
+            return stamp.checksum(found)
+    except OSError:
+        raise
+    except Exception:
+        draft.check()
+        # A fault may also be the source's, such as a damaged chunk, and then stays as it is.
+        for name in dataset.variables:
+            _require_storable(name, dataset)
+        raise
+
+
+def _stream(dataset: "xarray.Dataset", draft: _Draft) -> None:
+    large = {name: x for name, x in dataset.variables.items() if is_large(x)}
+    if not large:
+        dataset.to_netcdf(draft, engine="h5netcdf")
+        return
+    import dask
+
+    lazy = dataset.assign({name: streamed(x, draft.check) for name, x in large.items()})
+    with dask.config.set(scheduler="synchronous"):  # The draft cannot be sent to a cluster.
+        lazy.to_netcdf(draft, engine="h5netcdf")
+
+
+def _require_the_same(dataset: "xarray.Dataset", found: "xarray.Dataset") -> None:
+    _require_the_same_attributes(dataset.attrs, found.attrs)
+    for name, variable in dataset.variables.items():
+        other = found.variables.get(name)
+        if other is None or (name in dataset.coords) != (name in found.coords):
+            raise _refusal(name, dataset, "netCDF would not keep it under that name; rename it")
+        is_equal = variable.sizes == other.sizes and all(
+            variable[block].compute().equals(other[block].compute()) for block in blocks(variable)
+        )
+        if not is_equal:
+            raise _refusal(name, dataset, "netCDF would change its values; convert or drop it")
+        _require_the_same_attributes(variable.attrs, other.attrs)
+
+
+def _require_the_same_attributes(given: dict[Any, Any], found: dict[Any, Any]) -> None:
+    for name, value in given.items():
+        pair = (xarray.Dataset(attrs={name: x}) for x in (value, found.get(name)))
+        if not xarray.Dataset.identical(*pair):
+            raise ValueError(f"Cannot save the attribute {name!r}: netCDF would change it.")
+
+
+def _require_storable(name: Hashable, dataset: "xarray.Dataset") -> None:
+    """xarray's own errors often leave out which variable they are about."""
+    variable = dataset.variables[name]
+    if is_large(variable):
+        variable = variable[(slice(1),) * variable.ndim].compute()
+    try:
+        trial = io.BytesIO()
+        xarray.Dataset({name: variable}).to_netcdf(trial, engine="h5netcdf")
+        _decoded(_opened(trial, "h5netcdf")).load().close()
+    except Exception as error:  # Each kind of value fails in a way of its own.
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise _refusal(name, dataset, f"{cause}. Convert, rename or drop it") from error
+
+
+def _refusal(name: Hashable, dataset: "xarray.Dataset", reason: str) -> ValueError:
+    role = "coordinate" if name in dataset.coords else "variable"
+    return ValueError(f"Cannot save the {role} {name!r}: {reason}.")
 
 
 def read(path: Path) -> "xarray.Dataset":
     """Raises `ValueError`, whose message continues a sentence that begins with the file's name."""
-    damaged = "is damaged or is not netCDF; restore it from a copy or solve it again."
-    content, seal, digest = (data := path.read_bytes()).rpartition(_SEAL)
-    # A file that another program has rewritten has no seal, and relies on its inner checksum.
-    if seal and digest != hashlib.sha256(content).digest():
-        raise ValueError(damaged)
-    if data.startswith(b"CDF\x05"):
-        raise ValueError("is netCDF in the format CDF-5; convert it with `nccopy -k netCDF-4`.")
-    engine = "scipy" if data.startswith(_CLASSIC) else "h5netcdf"
-    try:
-        return xarray.load_dataset(io.BytesIO(data), engine=engine)
-    except Exception as error:  # What HDF5 raises depends on where the damage is.
-        raise ValueError(damaged) from error
+    with path.open("rb") as file:
+        signature = file.read(4)
+        if signature == b"CDF\x05":
+            raise ValueError("is netCDF in the format CDF-5; convert it with `nccopy -k netCDF-4`.")
+        _require_a_true_seal(file)
+        try:
+            with _opened(file, "scipy" if signature in _CLASSIC else "h5netcdf") as undecoded:
+                undecoded.load()
+        except Exception as error:  # What HDF5 raises depends on where the damage is.
+            raise ValueError(_DAMAGED) from error
+    stamp.require_ours(undecoded.attrs)
+    if "checksum" not in undecoded.attrs:  # xarray has written it.
+        return _decoded(undecoded).load()
+    with contextlib.suppress(ValueError, OverflowError, TypeError):
+        return stamp.unchanged(_decoded(undecoded).load())
+    attributes.take_literally(undecoded)
+    return stamp.unchanged(_decoded(undecoded).load())
 
 
-def with_storable_attributes(dataset: "xarray.Dataset") -> "xarray.Dataset":
-    copy = dataset.copy()
-    for owner in _with_attributes(copy):
-        others = {k: _as_json(k, x) for k, x in owner.attrs.items() if not _is_native(x)}
-        if odd := [name for name in owner.attrs if not (isinstance(name, str) and name)]:
-            raise ValueError(f"The attribute {odd[0]!r} needs a text as its name.")
-        owner.attrs = owner.attrs | others | ({_AS_JSON: json.dumps([*others])} if others else {})
-    return copy
+def _opened(file: Any, engine: str) -> "xarray.Dataset":
+    file.seek(0)
+    return xarray.open_dataset(file, engine=engine, decode_cf=False, cache=False)
 
 
-def restore_attributes(dataset: "xarray.Dataset") -> None:
-    for owner in _with_attributes(dataset):
-        for name in owner.attrs.keys() & json.loads(owner.attrs.pop(_AS_JSON, "[]")):
-            owner.attrs[name] = json.loads(owner.attrs[name])
+def _decoded(undecoded: "xarray.Dataset") -> "xarray.Dataset":
+    durations = xarray.coders.CFTimedeltaCoder(decode_via_units=False)  # "days" is only a label.
+    return xarray.decode_cf(undecoded, decode_timedelta=durations)
 
 
-def _with_attributes(dataset: "xarray.Dataset") -> list[Any]:
-    return [dataset, *dataset.variables.values()]
+def _require_a_true_seal(file: BinaryIO) -> None:
+    """A file that another program has rewritten has none, and relies on its inner checksum."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - len(_SEAL) - hashlib.sha256().digest_size, 0))
+    _, seal, digest = file.read().rpartition(_SEAL)
+    if seal and digest != _digest(file, size - len(seal + digest)):
+        raise ValueError(_DAMAGED)
 
 
-def _is_native(value: Any) -> bool:
-    if isinstance(value, str):
-        return "\0" not in value
-    if isinstance(value, list) and len(value) > 1:  # netCDF would return a list of one as a number.
-        return {*map(type, value)} in ({int}, {float}) and all(map(_is_native, value))
-    is_number = isinstance(value, int | float | np.number | np.ndarray)
-    return is_number and np.asarray(value).dtype.kind in "iuf" and np.ndim(value) <= 1
-
-
-def _as_json(name: object, value: object) -> str:
-    def plain(x: Any) -> object:
-        if isinstance(x, Mapping):
-            return dict(x)
-        if isinstance(x, Path) or hasattr(x, "isoformat"):
-            return str(x)
-        return x.tolist()
-
-    try:
-        return json.dumps(value, default=plain)
-    except (AttributeError, TypeError, ValueError, RecursionError):
-        raise ValueError(
-            f"Cannot save the attribute {name!r}, a {type(value).__name__}; give text, numbers, "
-            "True or False, None, or lists and dicts of those."
-        ) from None
+def _digest(file: Any, size: int) -> bytes:
+    """Of the first so many bytes, after which the file then stands."""
+    digest = hashlib.sha256()
+    file.seek(0)
+    while piece := file.read(min(size - file.tell(), 2**18)):
+        digest.update(piece)
+    return digest.digest()

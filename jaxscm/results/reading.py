@@ -12,6 +12,8 @@ from jaxscm._core.lazy import xarray
 from jaxscm.curves.curve import Curve
 from jaxscm.results import layout
 from jaxscm.results.result import Result, Simulation
+from jaxscm.results.stamp import header
+from jaxscm.results.sweep_table import FORMAT
 
 Series = Float[np.ndarray, " time"]
 
@@ -209,4 +211,6 @@ def diagonal(matrix: "xarray.DataArray", rows: str, columns: str) -> "xarray.Dat
 
 def with_status(found: "xarray.Dataset", table: "xarray.Dataset") -> "xarray.Dataset":
     """So that a curve which failed can be told from one in which nothing was found."""
-    return found.assign(status=table["status"]) if "status" in table else found
+    if "status" in table:
+        found = found.assign(status=table["status"])
+    return found.assign_attrs(header(FORMAT) | table.attrs)  # With these, `save` takes it.

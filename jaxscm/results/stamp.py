@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxscm._core.lazy import xarray
 from jaxscm._version import __version__
-from jaxscm.results.netcdf import blocks
+from jaxscm.results.blocks import blocks
 
 FORMAT_VERSION = 2  # The one that is written. All earlier ones are read too.
 
@@ -26,11 +26,8 @@ def header(name: str) -> dict[str, Any]:
 
 def stamped(name: str, variables: dict[str, Any], described: dict[str, Any]) -> "xarray.Dataset":
     attributes = header(name) | {key: json.dumps(value) for key, value in described.items()}
-    return with_checksum(xarray.Dataset(variables, attrs=attributes))
-
-
-def with_checksum(dataset: "xarray.Dataset") -> "xarray.Dataset":
-    return dataset.assign_attrs(checksum=_checksum(dataset))
+    dataset = xarray.Dataset(variables, attrs=attributes)
+    return dataset.assign_attrs(checksum=checksum(dataset))
 
 
 def require_readable(attributes: Mapping[Any, Any]) -> None:
@@ -41,28 +38,43 @@ def require_readable(attributes: Mapping[Any, Any]) -> None:
         )
 
 
-def require_unchanged(dataset: "xarray.Dataset") -> None:
-    if dataset.attrs["checksum"] != _checksum(dataset):
-        raise ValueError("is damaged or was edited: its checksum differs; compute it again.")
+def require_ours(attributes: Mapping[Any, Any]) -> None:
+    """Each error of this module continues a sentence that begins with the file's name."""
+    if not str(attributes.get("format")).startswith("jaxscm."):
+        raise ValueError("is not a jaxscm result; open other netCDF files with xarray.")
+    require_readable(attributes)
+
+
+def unchanged(dataset: "xarray.Dataset") -> "xarray.Dataset":
+    # Release 0.1 digested dates in the unit that they had, which a file does not record.
+    has_dates = any(x.dtype.kind == "M" for x in dataset.variables.values())
+    for unit in ("ns", "us", "ms", "s") if has_dates else ("ns",):
+        if dataset.attrs["checksum"] == checksum(dataset, unit):
+            return dataset
+    raise ValueError("is damaged or was edited: its checksum differs; compute it again.")
 
 
 def descriptions(dataset: "xarray.Dataset") -> dict[str, Any]:
-    """Raises `ValueError`, whose message continues a sentence that begins with the file's name."""
-    require_readable(attributes := dataset.attrs)
-    require_unchanged(dataset)
+    attributes = dataset.attrs
+    if "checksum" not in attributes:
+        raise ValueError("is damaged or was edited: it has no checksum; compute it again.")
     return {key: json.loads(attributes[key]) for key in _DESCRIPTIONS if key in attributes}
 
 
-def _checksum(dataset: "xarray.Dataset") -> str:
+def checksum(dataset: "xarray.Dataset", unit_of_dates: str = "ns") -> str:
     """A digest of the content alone, which survives a copy through xarray but not an edit."""
     described = (str(dataset.attrs[key]) for key in _DESCRIPTIONS if key in dataset.attrs)
     digest = hashlib.sha256("\n".join(described).encode())
     for name in sorted(map(str, dataset.variables)):
-        if dataset[name].dtype.kind in "OTU":
-            digest.update(json.dumps([name, dataset[name].values.tolist()]).encode())
+        variable = dataset.variables[name]
+        if variable.dtype.kind in "OSTU":
+            digest.update(json.dumps([name, variable.values.tolist()], default=str).encode())
             continue
-        digest.update(f"{name}{dataset[name].shape}".encode())
-        for index in blocks(dataset[name].shape):
-            values = np.asarray(dataset.variables[name][index].values, "<f8")
-            digest.update(np.where(np.isnan(values), np.nan, values).astype("<f8").tobytes())
+        digest.update(f"{name}{variable.shape}".encode())
+        for block in blocks(variable):
+            values = variable[block].values
+            if values.dtype.kind == "M":
+                values = values.astype(f"datetime64[{unit_of_dates}]")
+            numbers = np.asarray(values.real, "<f8")
+            digest.update(np.where(np.isnan(numbers), np.nan, numbers).astype("<f8").tobytes())
     return digest.hexdigest()

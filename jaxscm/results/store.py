@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from jaxscm._core.errors import Status, warn
+from jaxscm._core.filenames import PathLike, real_path
 from jaxscm._core.lazy import xarray
-from jaxscm.results.atomic import PathLike, replacing
+from jaxscm.results.atomic import replacing
 from jaxscm.results.stamp import require_readable
 from jaxscm.results.sweep_table import Chunked, Table, Variable, bytes_per_point, filler
 
@@ -37,7 +38,7 @@ class Store(Chunked):
         """The store for this sweep, which need not exist yet. Nothing is written before `begin`."""
         if not isinstance(path, str | os.PathLike) or not str(path):
             raise ValueError(f"store must be the path of a folder, got {path!r}.")
-        store = cls(Path(path).expanduser().resolve(), table, identity)
+        store = cls(real_path(path), table, identity)
         if store.folder.exists() and not store.folder.is_dir():
             raise ValueError(f"The store {path} is a file; give a new folder, or a sweep's.")
         about = _about(store.folder)
@@ -154,7 +155,7 @@ def open_store(folder: Path) -> "xarray.Dataset":
         for name, (dims, shape, kind) in about["variables"].items()
     }
     template = xarray.Dataset(coords=coordinates, attrs=about["attributes"])
-    store = Store(folder.resolve(), Table(template, about["sizes"], layout), about["identity"])
+    store = Store(real_path(folder), Table(template, about["sizes"], layout), about["identity"])
     store.chunk_size = about["chunk_size"]
     store.done = {chunk for chunk in store.missing() if store._path(chunk).exists()}
     lacking = sum(len(store.points_of(chunk)) for chunk in store.missing())

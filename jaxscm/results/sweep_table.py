@@ -11,8 +11,8 @@ import numpy as np
 from jaxscm._core.errors import Status
 from jaxscm._core.lazy import xarray
 from jaxscm._core.memory import memory_limit
-from jaxscm.results.netcdf import restore_attributes, with_storable_attributes
-from jaxscm.results.stamp import header, require_readable, require_unchanged, with_checksum
+from jaxscm.results import attributes
+from jaxscm.results.stamp import FORMAT_VERSION, header
 
 FORMAT = "jaxscm.sweep"
 STATUS_FLAGS = {
@@ -61,17 +61,20 @@ def is_sweep(value: Any) -> "TypeGuard[xarray.Dataset]":
 
 
 def for_file(sweep: "xarray.Dataset") -> "xarray.Dataset":
-    return with_checksum(with_storable_attributes(sweep))
+    if sweep.attrs.get("format_version") not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            "Cannot save a Dataset whose attribute 'format_version' is changed or gone; set it to "
+            f"{FORMAT_VERSION}."
+        )
+    return attributes.as_stored(sweep)
 
 
 def from_file(dataset: "xarray.Dataset") -> "xarray.Dataset":
-    """The checksum goes, since a Dataset is there to be changed. xarray's own file has none."""
-    require_readable(dataset.attrs)
-    if "checksum" in dataset.attrs:
-        require_unchanged(dataset)
-        del dataset.attrs["checksum"]
-    restore_attributes(dataset)
-    if "status" in dataset:  # An older file lists fewer codes.
+    """The checksum goes, since a Dataset is there to be changed."""
+    dataset.attrs.pop("checksum", None)
+    attributes.restore(dataset)
+    listed = str(dataset["status"].attrs.get("flag_meanings")) if "status" in dataset else None
+    if str(STATUS_FLAGS["flag_meanings"]).startswith(f"{listed} "):  # An older file has fewer.
         dataset["status"].attrs.update(STATUS_FLAGS)
     return dataset.drop_encoding()
 
@@ -79,8 +82,8 @@ def from_file(dataset: "xarray.Dataset") -> "xarray.Dataset":
 def without_variables(
     coordinates: Mapping[str, Any], described: Mapping[str, Any]
 ) -> "xarray.Dataset":
-    attributes = header(FORMAT) | {key: json.dumps(value) for key, value in described.items()}
-    return xarray.Dataset(coords=coordinates, attrs=attributes)
+    in_json = {key: json.dumps(value) for key, value in described.items()}
+    return xarray.Dataset(coords=coordinates, attrs=header(FORMAT) | in_json)
 
 
 class Table(NamedTuple):

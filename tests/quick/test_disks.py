@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import dask.array  # noqa: F401  (Its import would count as memory of a save.)
 import h5py
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from cases import DATA, START, scenario
 import jaxscm as scm
 from jaxscm._core.memory import memory_limit
 from jaxscm.cli import main
-from jaxscm.results import netcdf, store
+from jaxscm.results import blocks, store
 
 
 @pytest.fixture
@@ -26,6 +27,7 @@ def table():
 FULL_DISK = """
 import gc, os, resource, sys
 import jaxscm as scm
+scm.results.blocks.AT_ONCE = int(sys.argv[2])
 result = scm.load(sys.argv[1])
 scm.save("run.nc", result)
 whole = open("run.nc", "rb").read()
@@ -42,9 +44,10 @@ for room in [0, 100, *range(1000, len(whole), len(whole) // 7), len(whole) - 1]:
 """
 
 
-def test_a_write_that_fails_at_any_point_is_one_error_and_keeps_the_old_file(tmp_path):
+@pytest.mark.parametrize("block", [2**20, 30])
+def test_a_write_that_fails_at_any_point_is_one_error_and_keeps_the_old_file(block, tmp_path):
     pytest.importorskip("resource")
-    command = [sys.executable, "-c", FULL_DISK, DATA / "formats" / "curve-v1.nc"]
+    command = [sys.executable, "-c", FULL_DISK, DATA / "formats" / "curve-v1.nc", str(block)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -68,7 +71,7 @@ def test_attributes_that_users_add_come_back(table, tmp_path):
     table.status.attrs |= notes
     scm.save(tmp_path / "table.nc", table)
     loaded = scm.load(tmp_path / "table.nc")
-    assert loaded.attrs == table.attrs | {"where": "a"} and loaded.attrs["checked"] is True
+    assert loaded.attrs == table.attrs and loaded.attrs["checked"] is True
     assert {name: loaded.status.attrs[name] for name in notes} == notes
     with pytest.raises(ValueError, match="attribute 'model', a object"):
         scm.save(tmp_path / "table.nc", table.assign_attrs(model=object()))
@@ -76,10 +79,10 @@ def test_attributes_that_users_add_come_back(table, tmp_path):
 
 def test_a_store_is_saved_a_block_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_LOADED_AT_ONCE", 0)
-    over, alpha = {"eta": np.linspace(0.5, 2, 20), "drift": np.zeros(50)}, np.linspace(0, 1, 101)
+    over, alpha = {"eta": np.linspace(0.5, 2, 20), "drift": np.zeros(50)}, np.linspace(0, 1, 501)
     table = scm.sweep(scenario("erf"), START, alpha, over, store=tmp_path / "s", chunk_size=20)
     scm.save(tmp_path / "plain.nc", table.compute())
-    monkeypatch.setattr(netcdf, "_AT_ONCE", 10_000)
+    monkeypatch.setattr(blocks, "AT_ONCE", 50_000)
     tracemalloc.start()
     scm.save(tmp_path / "blocks.nc", table)
     peak = tracemalloc.get_traced_memory()[1]

@@ -91,11 +91,11 @@ def test_csv_is_tidy_and_exact(curve, tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_file(curve, saved, monkeypatch):
-    def fail_midway(*_):
+    def fail_midway(*_, **__):
         raise OSError("disk full")
 
     before = saved.read_bytes()
-    monkeypatch.setattr(xarray.Dataset, "dump_to_store", fail_midway)
+    monkeypatch.setattr(xarray.Dataset, "to_netcdf", fail_midway)
     with pytest.raises(OSError, match="disk full"):
         scm.save(saved, curve)
     with pytest.raises(ValueError, match="batch of curves"):
