@@ -5,7 +5,9 @@ one to read before a bound is raised. A name that only buys speed may be missing
 and the results stay the same.
 """
 
+import enum
 import importlib
+import types
 from typing import Any
 
 import equinox.internal
@@ -28,10 +30,20 @@ while_loop = equinox.internal.while_loop
 # JAX picks its cache's compression by what is installed, and has no public way to undo it.
 decompress_executable = _optional("jax._src.compilation_cache", "decompress_executable")
 
+# The event of `jax.monitoring` that follows each compilation.
+COMPILED_EVENT = "/jax/core/compile/backend_compile_duration"
+
 _set_xla_metadata = _optional("jax.experimental.xla_metadata", "set_xla_metadata")
 _dce_jaxpr = _optional("jax.interpreters.partial_eval", "dce_jaxpr")
 # The marks and options below are internal to XLA, so only the version that needs them gets them.
 TUNES_XLA = jaxlib.__version__ == "0.10.2" and None not in (_set_xla_metadata, _dce_jaxpr)
+
+_HOMES_OF_SETTINGS = (
+    *("jax.sharding.", "jaxlib._jax.pytree."),
+    *(f"jax._src.{x}." for x in ("mesh", "named_sharding", "ad_checkpoint", "flattree", "random")),
+    *(f"jax._src.{x}." for x in ("prng", "numpy", "lax")),
+)
+_SETTINGS = "ShapedArray", "out_trees_"
 
 
 def cpu_compiler_options(one_kernel: bool) -> dict[str, Any]:
@@ -60,6 +72,17 @@ def with_arguments(jaxpr: core.Jaxpr, arguments: list[core.Var], equations: list
 def is_derivative_rule(parameter: object) -> bool:
     """Of an equation, such as `custom_jvp_call`."""
     return hasattr(parameter, "call_wrapped")
+
+
+def is_setting_of_jax(parameter: object) -> bool:
+    """Of an equation: one of JAX's modes, layouts or functions, which holds no user's code."""
+    if isinstance(parameter, frozenset):
+        return all(isinstance(x, int | str) for x in parameter)
+    owner = parameter if isinstance(parameter, types.FunctionType | type) else type(parameter)
+    module = owner.__module__ or ""
+    if isinstance(parameter, enum.Enum):
+        return module.startswith(("jax.", "jaxlib.")) or module == "jax"
+    return f"{module}.".startswith(_HOMES_OF_SETTINGS) or owner.__name__ in _SETTINGS
 
 
 def has_forward_tangent(leaf: object) -> bool:

@@ -42,9 +42,8 @@ def _options(
 def run() -> None:
     """The entry point of the process, which is ours alone and so may change JAX's settings."""
     # Without a place to keep programs, the command is slower but still right.
-    with contextlib.suppress(OSError, RuntimeError):
-        if "://" not in os.environ.get("JAX_COMPILATION_CACHE_DIR", ""):
-            enable_disk_cache()
+    with contextlib.suppress(OSError, ValueError):
+        enable_disk_cache()
     if (code := main()) == _INTERRUPTED:  # XLA may be at work, and a normal exit would wait.
         sys.stdout.flush()
         os._exit(code)

@@ -12,6 +12,7 @@ from scipy.linalg import expm
 
 import jaxscm as scm
 from jaxscm._core import internals
+from jaxscm._core.cache_folder import CacheFolder
 from jaxscm.flow.base import Flow
 from jaxscm.solver import driver
 from jaxscm.solver.options import Job, Stepping
@@ -156,8 +157,8 @@ def test_the_result_needs_no_private_name_that_only_buys_speed(monkeypatch, tmp_
     found = solved(Untuned(flow.A, flow.y0))
     np.testing.assert_allclose(found.over_time["y"], exact(flow), atol=1e-8)
 
-    (entry := tmp_path / "jit_f-0-cache").write_bytes(b"cannot be checked")
-    scm._core.disk_cache._remove_damaged(tmp_path)
+    (entry := tmp_path / f"jit_f-{0:064}-cache").write_bytes(b"cannot be checked")
+    CacheFolder(tmp_path, 100).remove_damaged()
     assert entry.exists()
 
 

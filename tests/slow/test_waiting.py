@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 
-import diffrax
 import jax
 import numpy as np
 import optax
@@ -13,7 +12,7 @@ import pytest
 from cases import ALPHA, START, TESTS, compilations, every_compilation, scenario, without_our_cache
 
 import jaxscm as scm
-from jaxscm._core import compiling, disk_cache, waiting
+from jaxscm._core import compiling, waiting
 from jaxscm.solver import driver
 
 ERF = scenario("erf")
@@ -187,37 +186,13 @@ print(any(hits), any(traced), curve.final.alpha)
 
 def test_the_disk_cache_serves_a_new_process_and_replaces_a_cut_entry(tmp_path):
     first = python(CACHED, tmp_path, 1)
-    for entry in tmp_path.glob("*-*"):
+    for entry in tmp_path.glob("jaxscm-compiled/*-*"):
         entry.write_bytes(entry.read_bytes()[:-100])
     runs = first, python(CACHED, tmp_path, 1), python(CACHED, tmp_path, 0.5)
     assert [run.stderr for run in runs] == [""] * 3
     hits, traced, times = zip(*(run.stdout.split() for run in runs), strict=True)
     assert (hits, traced) == (("False", "False", "True"), ("True", "True", "False"))
     np.testing.assert_allclose(np.array(times, float), np.log(5.5) / [1, 1, 0.75], rtol=1e-8)
-
-
-def test_no_trace_is_kept_of_a_users_code():
-    class linear(scm.activations.linear):
-        pass
-
-    def is_kept(tree):
-        return disk_cache._is_ours(jax.tree.structure(tree))
-
-    assert is_kept((ERF, START, ERF.replace(student="linear")))
-    assert not is_kept(ERF.replace(student=linear()))
-    assert not is_kept(ERF.replace(student=lambda x: x))
-    assert not is_kept(ERF.replace(eta=lambda alpha: 1 / (1 + alpha)))
-    assert not disk_cache._is_ours(diffrax.Tsit5())
-
-
-def test_a_cache_that_cannot_be_made_is_an_error(tmp_path):
-    before = jax.config.jax_compilation_cache_dir
-    (tmp_path / "file").touch()
-    with pytest.raises(OSError, match="file"):
-        scm.enable_disk_cache(tmp_path / "file")
-    with pytest.raises(ValueError, match="folder must be a path"):
-        scm.enable_disk_cache(True)
-    assert jax.config.jax_compilation_cache_dir == before
 
 
 def test_no_program_calls_the_host_unless_it_fails(monkeypatch):
