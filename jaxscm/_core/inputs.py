@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxscm._core.batching import in_turn
 from jaxscm._core.precision import by_precision, dtype
+from jaxscm._core.settings import with_default_settings
 
 # True when a check has passed; an array when its outcome is known only at run time.
 Verdict = bool | Bool[Array, ""]
@@ -34,6 +35,10 @@ _KINDS: dict[int | None, str] = {
 
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
+
+
+class TooManyAxes(ValueError):
+    """The caller knows whether a batch is possible there, and may add that advice."""
 
 
 def concrete(value: object) -> np.ndarray | None:
@@ -60,6 +65,7 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+@with_default_settings
 def as_array(name: str, value: object, ndim: int | None) -> Float[Array, "..."]:
     """Finite floats with `ndim` axes, or with any. Constants stay inspectable even under `jit`."""
     array = as_floats(name, value, ndim)
@@ -73,16 +79,25 @@ def as_floats(name: str, value: object, ndim: int | None, most: int = MAX_NUMBER
     """Like `as_array`, but what comes from the host stays there."""
     if (count := nominal_size(value)) > most:
         raise ValueError(f"{name} holds {count:,} numbers, far past its limit; give fewer.")
+    require_unmasked(name, value)
     array = _real_array(value)
     if array is None:
         shown = " ".join(repr(value).split())[:60]
         raise ValueError(f"{name} must be {_KINDS.get(ndim, 'numbers')}, got {shown}.")
     if ndim is not None and array.ndim != ndim:
-        hint = "; to batch, use jax.vmap" if array.ndim > ndim else ""
-        raise ValueError(f"{name} must be {_KINDS[ndim]}, got shape {array.shape}{hint}.")
+        kind = TooManyAxes if array.ndim > ndim else ValueError
+        raise kind(f"{name} must be {_KINDS[ndim]}, got shape {array.shape}.")
     if concrete(array) is not None:
         require_finite(name, array)
     return array
+
+
+def require_unmasked(name: str, value: object) -> None:
+    """An array that is made of a masked one has the hidden numbers back."""
+    is_nested = isinstance(value, list | tuple) and value and hasattr(value[0], "__len__")
+    parts: Any = value if is_nested else [value]
+    if any(isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x) for x in parts):
+        raise ValueError(f"{name} has a mask that hides some numbers; leave them out or fill them.")
 
 
 def nominal_size(value: Any) -> int:

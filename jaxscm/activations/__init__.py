@@ -2,7 +2,8 @@
 
 from jaxscm.activations.custom import Activation
 from jaxscm.activations.families import Mixture, Spline
-from jaxscm.activations.measured import Measured, from_table
+from jaxscm.activations.fitting import from_table
+from jaxscm.activations.measured import Measured
 from jaxscm.activations.named import (
     HermiteSeries,
     elu,

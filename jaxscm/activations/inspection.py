@@ -1,17 +1,22 @@
 """Looking at an activation's graph for what the averages cannot handle."""
 
+import math
+
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxscm._core.errors import AccuracyWarning, warn
+from jaxscm._core.errors import RUNAWAY, AccuracyWarning, warn
 from jaxscm._core.inputs import Verdict, all_concrete, concrete, require
+from jaxscm._core.modules import cached_by_value
 from jaxscm._core.precision import by_precision, dtype, epsilon
+from jaxscm._core.settings import with_default_settings
 from jaxscm.activations.base import AbstractActivation
 
 _BLOCK = 4096
 _SPACING = 0.004
 _BUMP = 25  # A feature within so many points of the grid can lie between the nodes of an average.
+_SHIFTS = 16  # Copies of the grid, for a bump that is narrower than its spacing.
 _FINITE = "define it on the whole real line, in a form that cannot overflow, as jax.nn.softplus is."
 # Shifted so that no point falls on a round number, where kinks tend to be.
 GRID = _SPACING * (np.arange(-2000, 2000) + 0.382)
@@ -28,6 +33,7 @@ def _sample_known(g: AbstractActivation, x: np.ndarray) -> tuple[np.ndarray, np.
     return samples
 
 
+@with_default_settings
 def sample(g: AbstractActivation, x: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """g and g′ at x, or None if g's parameters are traced."""
     if (known := all_concrete(g)) is None:
@@ -65,12 +71,31 @@ def check_function(g: AbstractActivation, switches: np.ndarray) -> None:
             f"The activation {g.name!r} jumps, or disagrees with its own derivative, near "
             f"x = {x:.2f}; declare a jump with Activation(fn, kinks=[...])."
         )
-    if (x := _worst_undeclared(g, _narrow_bumps(value), 3 * _BUMP)) is not None:
-        warn(
-            f"The activation {g.name!r} has a narrow bump near x = {x:.2f}, which the averages "
-            "can miss; declare its edges with Activation(fn, kinks=[...]).",
-            AccuracyWarning,
-        )
+    if message := narrow_bump(g, 1.0):
+        warn(message, AccuracyWarning)
+
+
+def missed_bump(g: AbstractActivation, std: float) -> str | None:
+    """For a wide field, since g was searched on the scale 1 when it was made."""
+    known = all_concrete(g) if 2 <= std < RUNAWAY**0.5 else None
+    scale = 2.0 ** math.floor(math.log2(max(std, 1)))  # Powers of two keep the searches few.
+    return None if known is None else narrow_bump(known, scale)
+
+
+@cached_by_value
+def narrow_bump(g: AbstractActivation, std: float) -> str | None:
+    """The warning, if g has a feature that the averages over a field of this size can miss."""
+    shifts = _SPACING * np.arange(_SHIFTS)[:, None] / _SHIFTS
+    values, _ = _sample_known(g, std * (GRID + shifts))
+    with np.errstate(all="ignore"):  # An overflow is reported by the run that meets it.
+        heights = np.nan_to_num([*map(_narrow_bumps, values)]).max(axis=0)
+    x = _worst_undeclared(g, heights, 3 * _BUMP, std)
+    if x is None:
+        return None
+    return (
+        f"The activation {g.name!r} has a narrow bump near x = {x:.2f}, which the averages can "
+        "miss; declare its edges with Activation(fn, kinks=[...])."
+    )
 
 
 def _narrow_bumps(value: np.ndarray) -> np.ndarray:
@@ -125,8 +150,10 @@ def undeclared_kink(g: AbstractActivation) -> float | None:
     return _worst_undeclared(g, bend * (bend > 30 * nearby + noise))
 
 
-def _worst_undeclared(g: AbstractActivation, defect: np.ndarray, cells: int = 3) -> float | None:
-    middles = GRID[:-1] + _SPACING / 2
+def _worst_undeclared(
+    g: AbstractActivation, defect: np.ndarray, cells: int = 3, scale: float = 1.0
+) -> float | None:
+    middles = scale * (GRID[:-1] + _SPACING / 2)
     distance = np.abs(middles[:, None] - np.asarray(concrete(g.kinks)))
-    defect = np.where((distance < cells * _SPACING).any(axis=1), 0, defect)
+    defect = np.where((distance < cells * scale * _SPACING).any(axis=1), 0, defect)
     return round(float(middles[defect.argmax()]), 2) + 0.0 if defect.any() else None

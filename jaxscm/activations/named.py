@@ -28,7 +28,7 @@ class NamedActivation(AbstractActivation):
         return np.array(self._kinks)
 
     def _jumps(self) -> Float[np.ndarray, " kinks"]:
-        return np.array(self._steps) if self._steps else np.zeros(len(self._kinks))
+        return np.array(self._steps) if self._steps else np.zeros(len(self.kinks))
 
 
 class TwoSlopes(NamedActivation):

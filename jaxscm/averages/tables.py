@@ -42,7 +42,7 @@ def choose_tables(
             return loose and isinstance(g, Spline) and g._detail >= _SPACING
         has_closed_forms = isinstance(g, erf | gelu) and series_tolerance is None
         # Kinks need 2-D quadrature, where these few short formulas run two or three times as fast.
-        is_short = isinstance(g, TwoSlopes) or (isinstance(g, NamedActivation) and len(g.kinks) > 0)
+        is_short = isinstance(g, TwoSlopes) or (isinstance(g, NamedActivation) and g._kinks)
         if variance is None or has_closed_forms or is_short:
             return False
         allowed = max(by_precision(float64=1e-9, float32=1e-5), (series_tolerance or 0) / 1000)

@@ -11,7 +11,7 @@ from jaxscm._core.errors import warn
 from jaxscm._core.inputs import as_count, as_floats, called_with, unknown
 from jaxscm._core.text import parsed, split_call
 from jaxscm.activations.base import AbstractActivation
-from jaxscm.activations.measured import from_table
+from jaxscm.activations.fitting import from_table
 from jaxscm.cli.config import FIELDS, SECTIONS, Config
 from jaxscm.model import MAX_UNITS, Scenario, State
 from jaxscm.model.spectrum import Spectrum

@@ -164,8 +164,11 @@ class Declared(eqx.Module):
         cls.__doc__ = f"{cls.__doc__}\n    Args:{listed}"
 
     def __post_init__(self) -> None:
-        for name, field, value in self._items():
-            object.__setattr__(self, name, field.convert(name, value))
+        try:
+            for name, field, value in self._items():
+                object.__setattr__(self, name, field.convert(name, value))
+        except inputs.TooManyAxes as error:
+            raise ValueError(f"{str(error).rstrip('.')}; to batch, use jax.vmap.") from None
         self._complete()
 
     def _complete(self) -> None:

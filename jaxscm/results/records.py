@@ -22,9 +22,11 @@ from jaxscm.model.terms import Term
 from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.named import NamedSchedule
 
+# A name of its own, so that a jaxscm which cannot read it says so, and calls no file damaged.
+_REFINED = "RefinedMeasured"
 _BUILT_IN = {
     name: vars(module)[name] for module in (activations, schedules) for name in module.__all__
-} | {"Spectrum": Spectrum}
+} | {"Spectrum": Spectrum, _REFINED: Measured}
 
 
 class Placeholder(eqx.Module):
@@ -82,7 +84,9 @@ def to_record(value: Any, span: tuple[float, float]) -> Any:
             return json.loads(value._record)
         case Measured():
             own = {key: getattr(value, key) for key in ("values", "x", "y", "tails", "name")}
-            return {"kind": "named", "name": "Measured", "parameters": to_record(own, span)}
+            name = _REFINED if value._refinements else "Measured"
+            own = to_record(own | value._refinements, span)
+            return {"kind": "named", "name": name, "parameters": own}
         case NamedActivation() | NamedSchedule() | Slope() | Spectrum() | Term():
             kind = "term" if isinstance(value, Term) else "named"
             own = to_record(parameters(value), span)

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, PyTree
 
-from jaxscm._core.inputs import MAX_NUMBERS, as_floats, is_traced, show
+from jaxscm._core.inputs import MAX_NUMBERS, as_floats, is_traced, require_unmasked, show
 from jaxscm._core.precision import dtype
 from jaxscm.model import Scenario, State, declared
 from jaxscm.model.spectrum import Spectrum
@@ -55,6 +55,7 @@ def as_list(key: str, values: Any) -> Any:
     if isinstance(values, State) and np.ndim(values.Q) == 3:  # From jax.vmap.
         stack = jax.tree.map(np.asarray, values)
         return [take(stack, n) for n in range(len(stack.Q))]
+    require_unmasked(key, values)
     is_array = hasattr(values, "__array__")
     if isinstance(values, str | bytes | Mapping | set | frozenset) or not (
         np.ndim(values) > 0 if is_array else isinstance(values, Iterable)

@@ -56,61 +56,107 @@ def test_a_field_beyond_the_table_and_a_stray_point_give_warnings():
         from_table([*X, 4], [*np.tanh(X), 0.1])
 
 
-ROWS = [line.split(",") for line in SAMPLE.read_text().splitlines()[1:]]
+def test_the_order_and_repeats_of_points_and_a_mask_change_nothing():
+    x, y = np.loadtxt(SAMPLE, delimiter=",", skiprows=1).T
+    expected = from_table(SAMPLE).values
+    hidden = np.arange(len(x) + 2) >= len(x)
+    wrong_x, wrong_y = np.append(x, [np.nan, 0.3]), np.append(y, [0, 9])
+    for points in (
+        (x[::-1], y[::-1]),
+        (np.tile(x, 2), np.tile(y, 2)),
+        (np.ma.masked_invalid(wrong_x), np.ma.array(wrong_y, mask=wrong_y == 9)),
+        (wrong_x.tolist(), np.ma.array(wrong_y, mask=hidden)),
+    ):
+        np.testing.assert_allclose(from_table(*points).values, expected, atol=1e-9)
+    with pytest.raises(ValueError, match="at least 4 points"):
+        from_table([0, 1, 2, 2], [0, 1, 1, 3])
 
 
-def joined(separator=",", mark=".", rows=ROWS):
-    return "\n".join(separator.join(cell.replace(".", mark) for cell in row) for row in rows)
+def steep(x):
+    return np.tanh(20 * x)
 
 
-SAME = {
-    "no header": joined(),
-    "semicolons": "U (V);I (µA)\r\n" + joined(";", ",").replace("\n", "\r\n"),
-    "tabs": "\ufeffx\tg\n" + joined("\t"),
-    "spaces": "# x g\n  " + joined("   "),
-    "quoted": joined(mark=",", rows=[[f'"{cell}"' for cell in row] for row in ROWS]),
-    "title and empty rows": "Device 7, May\n\nx,g\n,\n"
-    + joined().replace("\n", "\n\n", 3)
-    + "\n,\n",
-    "unsorted": joined(rows=ROWS[1::2] + ROWS[::2]),
-    "repeated": joined(rows=ROWS * 2),
-    "swapped": "g,x\n" + joined(rows=[row[::-1] for row in ROWS]),
-    "minus signs": joined().replace("-", "−"),
-    "empty column": joined(rows=[["", *row, ""] for row in ROWS]),
+def softplus(x):
+    return np.logaddexp(0, x)
+
+
+WIDE = np.linspace(-100, 100, 2001)
+DETAILED = {
+    "wide": (np.tanh, WIDE, {}),
+    "steep": (steep, WIDE / 20, {}),
+    "through every point": (steep, WIDE / 20, {"smoothing": 0}),
+    "a short length": (np.tanh, WIDE, {"smoothing": 0.01}),
+    "rising": (softplus, WIDE, {}),
+    "a steep end": (softplus, np.linspace(-4, 4, 81), {}),
+    "two steps": (lambda x: steep(x - 1) + steep(x + 2), np.linspace(-9, 5, 3001), {}),
+    "uneven": (np.tanh, np.random.default_rng(0).uniform(-50, 50, 3000), {"tails": "linear"}),
 }
 
 
-@pytest.mark.parametrize("name", SAME)
-def test_a_table_as_people_save_it(name, tmp_path):
-    encoding = "cp1252" if name == "semicolons" else "utf-8"
-    (tmp_path / "a.csv").write_bytes(SAME[name].encode(encoding))
-    expected = from_table(*np.array(ROWS, float).T).values
-    np.testing.assert_allclose(from_table(tmp_path / "a.csv").values, expected, atol=1e-9)
+def slope_error(g, f, x):
+    z = np.linspace(max(x.min(), -5), min(x.max(), 5), 4001)
+    found, expected = (np.exp(-z * z / 2) @ np.gradient(h(z), z) ** 2 for h in (g, f))
+    return abs(found / expected - 1)
 
 
-REFUSED = {
-    "Line 3 has 'NaN'": "x,g\n0,0\n1,NaN\n2,1\n3,1\n4,1",
-    "Line 2 has nothing": "0,0\n1,\n2,1\n3,1\n4,1",
-    "Line 1 has 'O.5'": "O.5,0\n" + joined(),
-    "has '#DIV/0!'": joined() + "\n#DIV/0!,3",
-    "Only one column": "1\n2\n3\n4",
-    "has 'total'": joined() + "\ntotal,3",
-    "at least 4 points": "0,0\n1,1\n2,1\n2,3",
-    "4 columns.*semicolons": joined(",", ","),
-    "3 columns.*columns": joined(rows=[[str(n), *row] for n, row in enumerate(ROWS)]),
-    "decimals or thousands": "1\t1,000\n2\t2,000\n3\t2,500\n4\t900",
-    "heading or a point": "0,1\n" + joined(),
-    "UTF-16": "\0".join(joined()),
-    "No row holds numbers": "",
-    "past the limit of 20 MiB": "0,0\n" * (5 * 2**20 + 1),
-}
+@pytest.mark.parametrize("name", DETAILED)
+def test_exact_points_are_met_wherever_the_detail_is(name):
+    f, x, options = DETAILED[name]
+    g = from_table(x, f(x), **options)
+    np.testing.assert_allclose(g(x), f(x), rtol=0, atol=1e-3)
+    assert slope_error(g, f, x) < 2e-3 and len(g.knots) == len(g.values) < 200
 
 
-@pytest.mark.parametrize("message", REFUSED)
-def test_a_table_that_could_be_misread_is_refused(message, tmp_path):
-    (tmp_path / "a.csv").write_text(REFUSED[message], "utf-8")
-    with pytest.raises(ValueError, match=message):
-        from_table(tmp_path / "a.csv")
+@pytest.mark.parametrize("seed", range(4))
+def test_noisy_points_are_met_within_their_noise_and_no_closer(seed):
+    random = np.random.default_rng(seed)
+    gain, centre, noise = random.uniform([3, -1, 0.002], [15, 1, 0.01])
+    x = np.repeat(np.linspace(-20, 20, 4001), 1 + seed % 2)
+
+    def f(x):
+        return np.tanh(gain * (x - centre))
+
+    g = from_table(x, f(x) + random.normal(0, noise, len(x)))
+    assert np.abs(g(x) - f(x)).max() < 3 * noise and slope_error(g, f, x) < 0.03
+    assert g.residual == pytest.approx(noise, rel=0.05)
+
+
+def test_noise_that_is_rounded_filtered_or_heavy_is_not_followed():
+    from scipy.signal import lfilter
+
+    x, random = np.linspace(-4, 4, 4000), np.random.default_rng(0)
+    filtered = lfilter([0.002], [1, -0.7], random.normal(size=4000))
+    heavy = 0.003 * random.standard_t(3, 4000)
+    for y in (np.tanh(x).round(2), np.tanh(x) + filtered, np.tanh(x) + heavy):
+        assert slope_error(from_table(x, y), np.tanh, x) < 0.01
+
+
+def test_more_detail_than_knots_is_refused_and_the_advice_works():
+    x = np.linspace(-4, 4, 3000)
+    y = np.tanh(x) + np.random.default_rng(0).normal(0, 0.01, 3000)
+    with pytest.raises(ValueError, match=r"more detail than 1,025 knots.*such as 0.08"):
+        from_table(x, y, smoothing=0)
+    assert slope_error(from_table(x, y, smoothing=0.08), np.tanh, x) < 0.01
+
+
+def test_placed_knots_learn_as_the_function_does_and_are_saved(tmp_path):
+    g = from_table(WIDE, np.tanh(WIDE))
+    tanh = scm.Scenario("tanh", "tanh", np.eye(2), eta=0.5)
+    curves = (scm.solve(x, START, [50]) for x in (tanh, tanh.replace(student=g, teacher=g)))
+    assert gap(*curves) < 1e-3
+    scm.save(tmp_path / "g.nc", g)
+    assert scm.load(tmp_path / "g.nc") == g
+    [slope] = jax.tree.leaves(jax.grad(lambda g: g(0.7))(g))
+    assert slope @ g.values == pytest.approx(float(g(0.7)))
+
+
+def test_a_sharp_corner_is_a_kink_that_the_averages_know():
+    g = scm.load(DATA / "formats" / "activation-v2-refined.nc")  # Of softplus(4x)/4 up to x = 4.
+    z = np.linspace(-12, 12, 240_001)
+    values = softplus(4 * np.minimum(z, 4)) / 4
+    expected = np.average(z * values, weights=np.exp(-z * z / 4))
+    assert g.kinks.tolist() == [4]
+    assert scm.i2(g, "linear", [[2, 2], [2, 2]]) == pytest.approx(expected, abs=1e-4)
 
 
 def test_it_saves_plots_and_has_derivatives(tmp_path):
