@@ -1,7 +1,8 @@
 """Splitting a user's function into a program and the numbers it closes over.
 
 The numbers become array leaves, so they get gradients and can change without recompiling. The
-program is compared by what it computes, so a stale compilation is never reused.
+program is compared by what it computes, so a stale compilation is never reused. One that calls the
+host is equal to no other.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jax.extend import core
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._core import switches, tracing
-from jaxscm._core.digests import digest_of
+from jaxscm._core.digests import digest_of, known_part
 from jaxscm._core.inputs import as_array, is_traced, show
 from jaxscm._core.internals import with_arguments
 from jaxscm._core.modules import FunctionModule
@@ -100,11 +101,12 @@ def as_points(kind: str, points: object, most: int) -> Float[Array, " points"]:
 def _traced_again(function: Callable[[Array], Any], digest: str) -> Program:
     role = f"The function {_name_of(function)!r}"
     program = _lifted(function, role)[0]
-    if program.digest != digest:
+    if known_part(program.digest) != known_part(digest):
         raise ValueError(
             f"{role} computes something else than when it was given; build the scenario again, "
             "and use the same version of JAX in all processes."
         )
+    program.digest = digest  # So the copies of one function share their compilations.
     return program
 
 

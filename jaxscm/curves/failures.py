@@ -40,7 +40,8 @@ class FailureLog:
         return jnp.zeros(_NUMBERS) if self.worst is None else self.worst[...]
 
     def attach(self, status: Array, errors: Errors, scheme: Scheme) -> None:
-        self.schemes.append(scheme)
+        # A term that calls the host has another digest at every trace, which is no refinement.
+        self.schemes.append(dataclasses.replace(scheme, terms=""))
         numbers = jax.lax.stop_gradient(jnp.array([status, *errors]))
         failure = jnp.where(status == Status.SUCCESS, 0, numbers)
         if self.worst is None:

@@ -7,12 +7,15 @@ a key of the format and stays, whatever becomes of the class or the attribute th
 
 import dataclasses
 import hashlib
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxscm._core.digests import UNIDENTIFIED
+from jaxscm._core.errors import warn
 from jaxscm._core.lifting import Lifted
 from jaxscm._core.modules import parameters
 from jaxscm.activations import Activation, Measured
@@ -29,8 +32,17 @@ class _StoredRecord(NamedTuple):
 
 
 def identity(parts: Mapping[str, Any]) -> dict[str, str]:
-    """A digest of each part, the same in any process."""
-    return {name: _digest(part) for name, part in parts.items()}
+    """A digest of each part, the same in any process unless it holds code that cannot be seen."""
+    digests = {name: _digest(part) for name, part in parts.items()}
+    if not any(UNIDENTIFIED.encode() in piece for piece in _pieces(parts)):
+        return digests
+    warn(
+        "This sweep holds a callback, or other code that JAX cannot see into, so its store will "
+        "open but never resume; write that function with jax.numpy, as with jnp.interp.",
+        UserWarning,
+    )
+    # The host may give other answers by the next call, even through the same function.
+    return digests | {"a callback, which cannot be compared": uuid.uuid4().hex}
 
 
 def _digest(value: object) -> str:
@@ -86,7 +98,7 @@ def _record(value: Any) -> _StoredRecord:
                 "_name": value.name,
                 "_points": value._points,
             }
-            return _StoredRecord("Measured", content)
+            return _StoredRecord("Measured", content | value._refinements)
         case Column():
             content = {
                 "key": value.key,
