@@ -3,7 +3,8 @@
 Its values alone cannot show a short pulse, but its intermediate results do. Between two points at
 which every comparison, rounding and look-up comes out alike, and every intermediate result and its
 slope has the same sign, the function has no jump and hides no bump. Otherwise bisection finds where
-that ends. In |x − c| < w, for one, the sign of x − c leads the search into the pulse.
+that ends. In |x − c| < w, for one, the sign of x − c leads the search into the pulse. A sine has
+the same signs after a period, so the search also ends once its angle has moved a third of that.
 
 Autodiff gives a comparison no derivative. But a switch lies where the compared quantity h(x, θ) has
 a fixed value, so it moves by −(∂h/∂θ)/(∂h/∂x).
@@ -20,7 +21,7 @@ from jaxtyping import Array, Bool, Float
 from jaxscm._core import tracing
 from jaxscm._core.precision import Scalar, dtype, epsilon
 
-MOST_STAIRS = 10_000  # A finer staircase counts as smooth.
+MOST_STAIRS = 10_000  # A finer staircase counts as smooth, if it goes one way.
 _COMPARISONS = {"lt", "le", "gt", "ge", "le_to", "lt_to", "max", "min"}
 _STAIRS = {"sign", "floor", "ceil", "round", "convert_element_type"}
 _JUMPS = _COMPARISONS - {"max", "min"} | _STAIRS | {"rem", "SearchSorted"}
@@ -34,6 +35,7 @@ class Decisions(NamedTuple):
     choices: Any  # The outcomes of its comparisons and roundings.
     triggers: Any  # For each, the quantity that decides it, or 0 if that is not known.
     values: Any  # All its intermediate results.
+    angles: Any  # The arguments of its sines, cosines and tangents.
     hidden: Any  # The inputs of operations that may jump in ways which cannot be followed.
 
 
@@ -60,16 +62,19 @@ def next_switch(decide: Decide, start: Scalar, end: Scalar, span: tuple[Scalar, 
     """The first point past `start` and up to `end` that differs from `start`, or infinity."""
     tiny, followed = epsilon() ** 0.6, stairs(decide, span) <= MOST_STAIRS
 
-    def signature(x: Scalar) -> tuple[Array, Array]:
+    def signature(x: Scalar) -> tuple[Array, Array, Array]:
         found, slopes = jax.jvp(decide, [x], [jnp.ones_like(x)])
         rise = slopes.values * (span[1] - span[0]) / (1 + jnp.abs(found.values))
         both = jnp.concatenate([found.values, rise])
-        return found.choices, jnp.where(jnp.abs(both) > tiny, jnp.sign(both), 0)
+        return found.choices, jnp.where(jnp.abs(both) > tiny, jnp.sign(both), 0), found.angles
 
     def differs(x: Scalar) -> Bool[Array, ""]:
         """What is as small as rounding noise has no sign, and is no change."""
-        choices, signs = signature(x)
-        return jnp.any(followed & (choices != first[0])) | jnp.any(signs * (signs != first[1]))
+        choices, signs, angles = signature(x)
+        chooses_anew = jnp.any(followed & (choices != first[0]))
+        changes_sign = jnp.any(signs * (signs != first[1]))
+        has_turned = jnp.any(jnp.abs(angles - first[2]) > 2)
+        return chooses_anew | changes_sign | has_turned
 
     def halve(bracket: tuple[Scalar, Scalar, Scalar]) -> tuple[Scalar, Scalar, Scalar]:
         low, trial, high = bracket
@@ -119,7 +124,7 @@ class _Walk:
     """Evaluates a program, and collects its `Decisions`."""
 
     def __init__(self, bind: Callable) -> None:
-        self._bind, self._found = bind, Decisions([], [], [], [])
+        self._bind, self._found = bind, Decisions([], [], [], [], [])
 
     def run(self, program: Any, inputs: list[Tagged]) -> list[Tagged]:
         return tracing.evaluate(program, inputs, self._apply, lambda x: (x, False))
@@ -145,6 +150,8 @@ class _Walk:
         opaque = name in _OPAQUE or (name != "cond" and _has_jumping_body(eqn))
         outputs = self._bind(eqn, jax.lax.stop_gradient(values) if "callback" in name else values)
         self._found.values.extend(filter(tracing.is_float, outputs))
+        if name in ("sin", "cos", "tan"):
+            self._found.angles.extend(floats)
         if opaque:
             self._found.hidden.extend(floats)
             for x in outputs:

@@ -5,10 +5,19 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxscm._core.errors import AccuracyWarning, warn
-from jaxscm._core.inputs import Numbers, Verdict, all_concrete, as_array, concrete, is_traced
+from jaxscm._core.inputs import (
+    Numbers,
+    Verdict,
+    all_concrete,
+    all_of,
+    as_array,
+    concrete,
+    is_traced,
+    require,
+)
 from jaxscm._core.lifting import Lifted, as_points
 from jaxscm._core.precision import Scalar, dtype, epsilon
 from jaxscm._core.settings import with_default_settings
@@ -63,8 +72,10 @@ class Schedule(Lifted, AbstractSchedule):
         return self._program(self._numbers, alpha)
 
     def _check(self, role: str, first: ArrayLike, last: ArrayLike) -> Verdict:
-        if self._program.may_jump and not self._jumps.size:
-            self._warn_of_unknown_jumps(first, last)
+        can_be_followed = not self._program.may_jump or self._check_jumps(first, last)
+        return all_of(can_be_followed, self._check_values(role, first, last))
+
+    def _check_values(self, role: str, first: ArrayLike, last: ArrayLike) -> Verdict:
         if (known := all_concrete((self, first, last))) is None:
             return _first_fault(*jax.lax.stop_gradient((self, first, last)))[0]
         with jax.ensure_compile_time_eval():
@@ -76,18 +87,28 @@ class Schedule(Lifted, AbstractSchedule):
             )
         return True
 
-    def _warn_of_unknown_jumps(self, first: ArrayLike, last: ArrayLike) -> None:
+    def _check_jumps(self, first: ArrayLike, last: ArrayLike) -> Verdict:
         with jax.ensure_compile_time_eval():
             fixed = all_concrete((self, first, last)) or jax.lax.stop_gradient((self, first, last))
             most, hidden = _unfollowed(*fixed)
+            known = concrete(most)
+            is_fine = known is not None and known > MOST_STAIRS
+            may_be_fine = is_fine or known is None
+            pulses = may_be_fine and _goes_back_and_forth(*fixed, most)
+        too_many = (
+            f"The schedule {self.name!r} goes up and down over {MOST_STAIRS:,} times in this run, "
+            "which is past the limit; give its mean, or solve the run in parts."
+        )
+        verdict = not may_be_fine or require(lambda _, x: ~x, too_many, pulses)
+        if self._jumps.size or not (hidden.size or is_fine):
+            return verdict
         if hidden.size:
             cause = "may jump inside a loop, a sort or a search, where a short pulse can be missed"
-        elif (concrete(most) or 0) > MOST_STAIRS:
-            cause = f"has over {MOST_STAIRS:,} stairs, so they count as smooth and have no gradient"
         else:
-            return
+            cause = f"has over {MOST_STAIRS:,} stairs, so they count as smooth and have no gradient"
         remedy = "Declare the jumps that matter with Schedule(fn, jumps=[...])."
         warn(f"The schedule {self.name!r} {cause}. {remedy}", AccuracyWarning)
+        return verdict
 
     def __repr__(self) -> str:
         return self._shown("jumps", self.jumps)
@@ -118,6 +139,34 @@ def _warn(name: str, primals: PyTree, tangents: PyTree) -> PyTree:
 def _unfollowed(schedule: Schedule, first: Scalar, last: Scalar) -> tuple[Scalar, Array]:
     span = jnp.asarray(first, dtype()), jnp.asarray(last, dtype())
     return stairs(schedule._decide, span).max(initial=0), schedule._decide(span[0]).hidden
+
+
+@jax.jit
+def _goes_back_and_forth(
+    schedule: Schedule, first: Scalar, last: Scalar, count: Scalar
+) -> Bool[Array, ""]:
+    """Whether it has too many stairs to follow, and they are pulses or teeth, so not smooth.
+
+    It looks closely at a few stairs here and there, where every switch can be followed.
+    """
+    width = 3 * (last - first) / count
+
+    def detour(begin: Scalar) -> Scalar:
+        def advance(start: Scalar, _: None) -> tuple[Scalar, Scalar]:
+            found = next_switch(schedule._decide, start, end, (begin, end))
+            stop = jnp.minimum(found * (1 + 16 * epsilon()), end)
+            return stop, jnp.stack([(start + stop) / 2, stop])
+
+        end = begin + width
+        times = jax.lax.scan(advance, begin, length=24)[1].ravel()
+        values = schedule(times)
+        wasted = jnp.abs(jnp.diff(values)).sum() - jnp.abs(values[-1] - values[0])
+        return wasted > 1e-3 * jnp.abs(values).max()
+
+    places = first + (last - first) * (jnp.arange(32) + 0.382) / 32
+    return jax.lax.cond(
+        count > MOST_STAIRS, lambda: jax.lax.map(detour, places).any(), lambda: False
+    )
 
 
 @jax.jit

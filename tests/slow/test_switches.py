@@ -108,6 +108,20 @@ def test_what_cannot_be_followed_says_what_to_declare():
         scm.rates(ONE.replace(eta=counted), START)
 
 
+def test_no_pulse_of_a_fast_oscillation_is_missed():
+    pulsed = ONE.replace(eta=lambda t: jnp.where(jnp.sin(20 * np.pi * t) > 0.999, 1.0, 0.0))
+    expected = after(40 * np.arccos(0.999) / np.pi)
+    assert scm.solve(pulsed, START, [40]).eps_g[-1] == pytest.approx(expected, abs=1e-7)
+
+
+@pytest.mark.parametrize("eta", [lambda t: 1.0 * (t * 2000 % 1 < 0.001), lambda t: t * 2000 % 1])
+def test_too_many_pulses_or_teeth_are_refused(eta):
+    with pytest.raises(ValueError, match="goes up and down over 10,000 times"):
+        scm.solve(ONE.replace(eta=eta), START, [10])
+    valid = jax.jit(lambda schedule, last: schedule._check("eta", 0.0, last))
+    assert valid(scm.Schedule(eta), 1.0) and not valid(scm.Schedule(eta), 10.0)
+
+
 def test_a_very_fine_staircase_counts_as_smooth():
     fine = ONE.replace(eta=lambda t: 1 - jnp.floor(t * 1e8) / 1e9)
     with pytest.warns(scm.AccuracyWarning, match="stairs"):
