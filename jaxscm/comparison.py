@@ -7,27 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from jaxscm._core.errors import AccuracyWarning, SolveError, Status, warn
-from jaxscm._core.inputs import Numbers, as_positive, is_top_level, unknown
+from jaxscm._core.errors import SolveError, warn
+from jaxscm._core.inputs import Numbers, as_positive, unknown
 from jaxscm._core.lazy import xarray
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
 from jaxscm.activations.custom import ActivationLike
-from jaxscm.analysis.stability import critical_eta
+from jaxscm.analysis.fastest import fastest_eta
+from jaxscm.analysis.stability import can_be_a_copy, critical_eta
 from jaxscm.analysis.thresholds import pace
 from jaxscm.averages.quartic.choice import PairSeries
 from jaxscm.curves.curve import Curve
 from jaxscm.curves.solve import solve
 from jaxscm.model import Scenario, State
-from jaxscm.model.validation import as_times, check_problem
+from jaxscm.model.validation import as_times, check_problem, require_no_bias, require_plain_call
+from jaxscm.objectives import time_to_error
 from jaxscm.results.reading import plateaus
 from jaxscm.results.sweep_table import STATUS_FLAGS, without_variables
 from jaxscm.sweeps.columns import as_column, as_list
 
 MAX_ACTIVATIONS = 1000
 _ROLES = {"student": ["student"], "both": ["student", "teacher"]}
-_SCAN = 0.95 * 0.75 ** np.arange(16)  # The rates to try, over the critical one.
-_REFINEMENTS, _GOLDEN = 6, (3 - 5**0.5) / 2
 
 
 @with_default_settings
@@ -53,9 +53,9 @@ def compare(
 
     Returns:
         Along `activation`: at the scenario's η, the `plateau_height` and `plateau_length` of the
-        longest plateau, and the `final_error`. Then `critical_eta`, which leaves out noise and
-        other terms, and `best_eta` with its `time_to_target`. `status` is the worst of the runs
-        that gave these figures.
+        longest plateau, and the `final_error`. Then `critical_eta`, which leaves out noise,
+        decay and drift, and `best_eta` with its `time_to_target`. `status` is the worst of the
+        runs that gave these figures.
 
     Example:
         ```python
@@ -69,9 +69,8 @@ def compare(
         print(table.to_dataframe())
         ```
     """
+    require_plain_call("compare", scenario, start)
     check_problem(scenario, start)
-    if not is_top_level():
-        raise ValueError("compare cannot run under jit, vmap or grad.")
     if not isinstance(of, str) or of not in _ROLES:
         raise unknown("value of `of`", of, _ROLES)
     if scenario.small_eta or scenario._rates_per_unit() or callable(scenario.eta):
@@ -114,67 +113,60 @@ def _row(
     flat = plateaus(curve)
     lengths = (flat["end_time"] - flat["start_time"]).values
     length, height = max(zip(lengths, flat["height"].values, strict=True), default=[np.nan] * 2)
-    critical = _critical(scenario, start)
-    top = critical if critical > 0 else 4 / float(len(start.Q) * pace(scenario, start))
-    eta = _fastest(scenario, start, alpha, target, top, options | {"method": _scanning(curve)})
-    time, status = np.nan, int(curve.status)
+    critical = _critical(scenario, start, options)
+    guess = critical if critical > 0 else _usual_limit(scenario, start)
+    scanning = options | {"method": _scanning(curve)}
+    eta, scanned = fastest_eta(scenario, start, float(alpha[-1]), target, guess, scanning)
+    time = np.nan
+    status = max(int(scanned), int(curve.status))
     if eta > 0:
         problem = scenario.replace(eta=eta), start, alpha[-1:]
         best = solve(*problem, until=target, throw=False, **options)
-        time, status = np.nan_to_num(_time(best), posinf=np.nan), max(status, int(best.status))
+        time = float(time_to_error(best))
+        status = max(status, int(best.status))
+    if time == start.alpha:  # The start is at the target already, so no rate is best.
+        eta = np.nan
     return {
         "plateau_height": height,
         "plateau_length": length,
         "final_error": float(curve.eps_g[-1]),
         "critical_eta": critical,
         "best_eta": eta,
-        "time_to_target": float(time),
+        "time_to_target": time,
         "status": status,
     }
 
 
-def _critical(scenario: Scenario, start: State) -> float:
-    plain = Scenario(scenario.student, scenario.teacher, scenario.T, teacher_v=scenario.teacher_v)
+def _critical(scenario: Scenario, start: State, options: dict[str, Any]) -> float:
+    """Of the same learning rule, with nothing that disturbs the learned state."""
+    K, M = start.R.shape
+    calm = scenario.replace(noise_std=0, weight_decay=0, drift=0)
+    learns_v = not callable(scenario.eta_v) and scenario.eta_v > 0
+    v = None if learns_v else start.v  # A second layer that learns can be any.
+    # Inputs of one variance only rescale η. Near a copy of the teacher, so does any spectrum.
+    spectrum = scenario.inputs
+    if spectrum is not None and (np.ptp(spectrum.eigenvalues) == 0 or can_be_a_copy(calm, K, M, v)):
+        calm = calm.replace(inputs=None)
+    accuracy: Any = {name: options.get(name) for name in ("method", "resolution")}
     try:
-        return float(critical_eta(plain, len(start.Q), len(scenario.T), v=start.v))
+        require_no_bias(start, "critical_eta", "sweep eta")
+        return float(critical_eta(calm, K, M, v=v, **accuracy)) / _mean_variance(scenario)
     except (SolveError, ValueError) as error:
         warn(f"There is no critical_eta. {error}", UserWarning)
         return np.nan
+
+
+def _mean_variance(scenario: Scenario) -> float:
+    return 1.0 if scenario.inputs is None else float(scenario.inputs._variances.sum())
+
+
+def _usual_limit(scenario: Scenario, start: State) -> float:
+    """Roughly where learning becomes unstable. The student may have no slope, or v may be 0."""
+    speed = len(start.Q) * float(pace(scenario, start)) * _mean_variance(scenario)
+    return 4 / speed if speed > 0 else 1.0
 
 
 def _scanning(curve: Curve) -> Any:
     """The same order for all rates, since a run near divergence would compile ever higher ones."""
     method = curve.method
     return dataclasses.replace(method, tolerance=1e-2) if isinstance(method, PairSeries) else method
-
-
-def _time(curve: Curve) -> float:
-    has_stopped = curve.status <= Status.INACCURATE and curve.final.alpha < curve.alpha[-1]
-    return float(curve.final.alpha) if has_stopped else np.inf
-
-
-def _fastest(
-    scenario: Scenario, start: State, alpha: Any, target: float, top: float, options: dict
-) -> float:
-    """A scan downwards from `top`, and then a golden-section search around the best rate."""
-    times = {top: np.inf}
-
-    def attempt(eta: float) -> None:
-        end = min(alpha[-1], 1.001 * min(times.values()) + 1e-9)  # A slower run is of no interest.
-        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
-            problem = scenario.replace(eta=eta), start, [end]
-            times[eta] = _time(solve(*problem, until=target, throw=False, **options))
-
-    for eta in top * _SCAN:
-        attempt(eta)
-        best = min(times, key=times.__getitem__)
-        if times[best] < np.inf and eta < best / 2:
-            break
-    if times[best] == np.inf:
-        return np.nan
-    for _ in range(_REFINEMENTS):
-        below = max((eta for eta in times if eta < best), default=best)
-        above = min(eta for eta in times if eta > best)
-        attempt(best + _GOLDEN * max(below - best, above - best, key=abs))
-        best = min(times, key=times.__getitem__)
-    return float(best)

@@ -15,7 +15,8 @@ matplotlib.use("Agg")
 # Each file runs in one process. If the longest start first, both processes end together.
 LONGEST = (
     *("notebooks", "pages", "slow_terms", "references", "gradients", "wider", "optimize"),
-    *("fixed_points", "study", "surrogate", "accuracy", "terms", "sweep", "store", "cli"),
+    *("fixed_points", "study", "every_field", "jax_habits", "surrogate", "accuracy", "terms"),
+    *("sweep", "store", "cli"),
 )
 
 

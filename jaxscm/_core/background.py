@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from jaxscm._core.errors import users_line, working_for
+
 Result = TypeVar("Result")
 
 _NAME = "jaxscm worker"
@@ -16,8 +18,10 @@ _NAME = "jaxscm worker"
 
 def in_background(function: Callable[..., Result], *arguments: Any) -> Future[Result]:
     future = Future[Result]()
+    line = users_line()
 
     def run() -> None:
+        working_for.set(line)
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(function(*arguments))

@@ -1,11 +1,12 @@
 """Statuses, warnings and the exception of a failed run. Bad input is a `ValueError`."""
 
+import contextvars
 import enum
-import os
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 from jaxtyping import Array
 
@@ -40,13 +41,39 @@ class OptimizationWarning(UserWarning):
     """An optimisation ended early, or was held back by the accuracy of the averages."""
 
 
+# Their frames lie between ours and the user's, as when `jax.grad` calls a derivative rule.
+_LIBRARIES = {
+    *("jaxscm", "jax", "jaxlib", "jaxtyping", "equinox", "diffrax", "optimistix", "optax"),
+    *("xarray", "dask", "contextlib", "dataclasses", "functools"),
+}
+
+
+class UsersLine(NamedTuple):
+    filename: str
+    lineno: int
+    names: dict[str, Any]  # The globals of its module.
+
+
+# In a thread of ours, which has no frame of the user's, the line that it works for.
+working_for = contextvars.ContextVar[UsersLine | None]("working_for", default=None)
+
+
+def users_line() -> UsersLine:
+    frame = sys._getframe()
+    while frame.f_back is not None and _is_in_a_library(frame):
+        frame = frame.f_back
+    return working_for.get() or UsersLine(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Warn from the user's line, since Python shows a warning only once per line."""
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    filename, lineno, names = users_line()
+    shown = names.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, filename, lineno, names.get("__name__", ""), shown)
+
+
+def _is_in_a_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
 class Status(enum.IntEnum):

@@ -1,5 +1,6 @@
 """Checking that a scenario has a learned state, and picking the cheapest way to linearise there."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -22,15 +23,15 @@ from jaxscm._core.precision import by_precision, epsilon
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.analysis import learned
 from jaxscm.analysis.learned import Linearization, SlopeMoments
-from jaxscm.analysis.problem import require_one_rate
+from jaxscm.analysis.problem import require_supported
 from jaxscm.analysis.reduced_system import as_isotropic, as_width
 from jaxscm.averages import accuracy, as_method
 from jaxscm.averages.checked import checked_average
 from jaxscm.averages.quartic.choice import Sobol
 from jaxscm.model import Scenario, unchecked_state
-from jaxscm.model.coverage import warn_beyond_tables
+from jaxscm.model.coverage import warn_if_too_wide
 from jaxscm.model.switching import without_zeros
-from jaxscm.model.validation import as_request, check_scenario_type, require_only
+from jaxscm.model.validation import as_request, check_scenario_type
 
 MAX_UNITS = 32
 
@@ -46,11 +47,10 @@ def linearize(
     name, supported = ("critical_eta", ("eta_v",)) if symmetric is None else ("convergence", ())
     valid = all_of(
         scenario._check(),
-        require_only(scenario, name, supported, "try fixed_point"),
+        require_supported(scenario, name, supported),
         _require_a_learned_state(scenario),
     )
-    warn_beyond_tables(scenario, scenario.T)
-    require_one_rate(scenario, name)
+    warn_if_too_wide(scenario, scenario.T)
     g, T, u = scenario.student, scenario.T, scenario.teacher_v
     width = as_width("K", len(T) if K is None else K, 1)
     if K is not None or symmetric or (symmetric is None and _is_known_isotropic(scenario)):
@@ -76,6 +76,7 @@ def linearize(
             f"For {width} teachers that may overlap, the η² term would be sampled, which is too "
             "rough here; give method='pair-series', or a diagonal T that is not traced."
         )
+    request = dataclasses.replace(request, may_sample=False)
     largest = accuracy.largest_variance(T)
     general = checked_average(learned.of_any_teacher, (scenario,), request, largest, valid)
     is_diagonal = accurate & ~jnp.any(T * off_diagonal)

@@ -19,18 +19,17 @@ from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import may_be_slow
 from jaxscm.analysis.full_system import FullSystem
 from jaxscm.analysis.iteration import descend
-from jaxscm.analysis.problem import require_steady_motion
+from jaxscm.analysis.problem import FIXED_POINT_SUPPORTS, require_steady_motion
 from jaxscm.analysis.roots import Settled, settle, unless_failed
 from jaxscm.averages import Method, largest_variance
 from jaxscm.flow.coordinates import Coordinates
 from jaxscm.model import Scenario, State, unchecked_state
-from jaxscm.model.coverage import warn_beyond_tables
-from jaxscm.model.switching import without_zero_bias, without_zeros
-from jaxscm.model.validation import as_request, check_problem, require_only
+from jaxscm.model.coverage import warn_if_too_wide
+from jaxscm.model.switching import without_zeros
+from jaxscm.model.validation import as_request, check_problem, require_no_bias, require_only
 
 STEPS = 200
 MOST_STEPS = 100_000
-_SUPPORTED = "noise_std", "weight_decay", "drift", "eta_v"
 
 _FAILURES = {
     Status.MAX_STEPS: "Found no fixed point from this guess: the rates do not vanish near it. Take "
@@ -51,6 +50,7 @@ class Modes(eqx.Module):
     def __len__(self) -> int:
         return self.v.shape[-2]
 
+    @with_default_settings
     def __getitem__(self, n: Any) -> State:
         if isinstance(n, int | np.integer) and not -len(self) <= n < len(self):
             raise IndexError(f"There are {len(self)} modes, so there is no mode {n}.")
@@ -82,10 +82,12 @@ class FixedPoint(eqx.Module):
     truncation_error: Scalar
 
     @property
+    @with_default_settings
     def escape_time(self) -> Scalar:
         """The α over which the fastest mode grows e-fold; infinite if none grows."""
         return time_to_grow(self.eigenvalues.real[..., 0], jnp.abs(self.eigenvalues).max(axis=-1))
 
+    @with_default_settings
     def perturbed(self, size: Any, mode: int = 0) -> State:
         """The state plus `size` times an eigenvector, as a start for `solve`."""
         return jax.tree.map(
@@ -155,9 +157,9 @@ def fixed_point(
     steps = as_count("max_steps", max_steps, MOST_STEPS)
     throw = as_flag("throw", throw)
     variance = largest_variance(guess.Q, scenario.T)
-    settled = settle(descend, system, system.pack(guess), request, variance, steps, valid)
+    settled, _ = settle(descend, system, system.pack(guess), request, variance, steps, valid)
     point, has_jacobian = _with_modes(system, settled)
-    warn_beyond_tables(scenario, point.state.Q)
+    warn_if_too_wide(scenario, point.state.Q)
     known = concrete(has_jacobian)
     if known is not None and not known:
         warn(
@@ -171,11 +173,10 @@ def fixed_point(
 def as_system(scenario: Scenario, guess: State, trains_v: object) -> tuple[FullSystem, Verdict]:
     valid = check_problem(scenario, guess)
     scenario = without_zeros(scenario)
-    if without_zero_bias(guess).bias is not None:
-        raise ValueError("fixed_point does not support a bias; read the plateau off a curve.")
+    require_no_bias(guess, "fixed_point", "read the plateau off a curve")
     valid = all_of(
         valid,
-        require_only(scenario, "fixed_point", _SUPPORTED, "read the plateau off a curve"),
+        require_only(scenario, "fixed_point", FIXED_POINT_SUPPORTS, "read the plateau off a curve"),
         require_steady_motion(scenario),
     )
     trains_v = bool(concrete(scenario.eta_v)) if trains_v is None else as_flag("trains_v", trains_v)

@@ -13,6 +13,9 @@ from jaxscm._core.inputs import Verdict, require
 from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm.averages import Scheme
 from jaxscm.model import Scenario
+from jaxscm.model.validation import require_only
+
+FIXED_POINT_SUPPORTS = "noise_std", "weight_decay", "drift", "eta_v"
 
 Vector = Float[Array, " n"]
 Matrix = Float[Array, "n n"]
@@ -114,9 +117,13 @@ class RootProblem(eqx.Module):
         return self.residual(point) <= epsilon() ** 0.7
 
 
-def require_one_rate(scenario: Scenario, analysis: str) -> None:
+def require_supported(scenario: Scenario, analysis: str, supported: tuple[str, ...]) -> Verdict:
+    """For an analysis that takes one η for all units, and of the other fields only these."""
+    # `fixed_point` is the remedy only if it takes all that is on.
+    require_only(scenario, analysis, FIXED_POINT_SUPPORTS, "use solve or sweep")
     if scenario._rates_per_unit():
         raise ValueError(f"{analysis} does not support an eta for each unit; try fixed_point.")
+    return require_only(scenario, analysis, supported, "try fixed_point")
 
 
 def require_steady_motion(scenario: Scenario) -> Verdict:

@@ -72,6 +72,9 @@ class Classes(NamedTuple):
     spare: Any
 
 
+_TWO_UNITS = Classes(2, 2, 0)
+
+
 @with_default_settings
 def expand(z: Vector, counts: Classes, weight: Scalar) -> State:
     """The overlaps of a network with so many units."""
@@ -87,15 +90,23 @@ class ReducedSystem(RootProblem):
     counts: Classes
     ties: Matrix
     sample: Classes = eqx.field(static=True)
+    apart: Classes = eqx.field(static=True)  # Those of the sample that stand only for themselves.
 
     @classmethod
     def of(
-        cls, scenario: Scenario, teacher: Isotropic, counts: Classes, ties: np.ndarray
+        cls,
+        scenario: Scenario,
+        teacher: Isotropic,
+        counts: Classes,
+        ties: np.ndarray,
+        most: Classes = _TWO_UNITS,
     ) -> "ReducedSystem":
-        sample = Classes(min(counts.students, 4), min(counts.paired, 4), min(counts.spare, 2))
+        """Keeps up to `most` units of each class apart."""
+        apart = Classes(*map(min, counts, most))
+        sample = Classes(*(min(count, n + 2) for count, n in zip(counts, apart, strict=True)))
         problem = scenario._with(T=None, teacher_v=None)
         numbers = Classes(*(jnp.asarray(float(count)) for count in counts))
-        return cls(problem, teacher, numbers, jnp.asarray(ties), sample)
+        return cls(problem, teacher, numbers, jnp.asarray(ties), sample, apart)
 
     @property
     def scenario(self) -> Scenario:
@@ -116,28 +127,28 @@ class ReducedSystem(RootProblem):
     def _weights(self, share: ArrayLike, spare_share: ArrayLike) -> Float[Array, " L"]:
         """The first of the two units that stand for a class gets that share of its weight."""
 
-        def split(total: Scalar, units: int, share: ArrayLike) -> Array:
-            return total * (jnp.array([share, 1 - share]) if units == 2 else jnp.ones(units))
+        def split(count: Scalar, sample: int, apart: int, share: ArrayLike) -> Array:
+            heavy = sample - apart
+            shares = jnp.array([share, 1 - share]) if heavy == 2 else jnp.ones(heavy)
+            return jnp.concatenate([jnp.ones(apart), (count - apart) * shares])
 
-        two, (K, _, L), sample = jnp.ones(2), self.counts, self.sample
-        students = two, split(K - 2, sample.students - 2, share)
-        teachers = two, split(K - 2, sample.paired - 2, share), split(L, sample.spare, spare_share)
-        return self.teacher.weight * jnp.concatenate([*students, *teachers])
+        parts = map(split, self.counts, self.sample, self.apart, (share, share, spare_share))
+        return self.teacher.weight * jnp.concatenate([*parts])
 
-    def _summed(self, quantity: Callable, scheme: Scheme, z: Vector) -> Any:
+    def summed(self, quantity: Callable, scheme: Scheme, state: State) -> Any:
         """`quantity` of the whole network.
 
         Of the n² pairs in a class, n are one unit taken twice. An even split makes that n²/2 and a
         one-sided split n², so the right count lies at 2/n − 1 on the line from one to the other.
         """
-        averages, state = equations.averages_for(self.scenario, scheme), self.state(z)
+        averages = equations.averages_for(self.scenario, scheme)
 
         def weighted(share: Scalar, spare_share: Scalar) -> Array:
             v, u = jnp.split(self._weights(share, spare_share), [self.sample.students])
             return quantity(self.scenario._with(teacher_v=u), averages, state._with(v=v))
 
         even, *uneven = jax.vmap(weighted)(jnp.array([0.5, 1, 0.5]), jnp.array([0.5, 0.5, 1]))
-        sizes = self.counts.students - 2, self.counts.spare
+        sizes = self.counts.students - self.apart.students, self.counts.spare - self.apart.spare
         return even + sum(
             (2 / jnp.maximum(n, 2) - 1) * (x - even) for n, x in zip(sizes, uneven, strict=True)
         )
@@ -146,17 +157,17 @@ class ReducedSystem(RootProblem):
         return expand(z, self.sample, self.teacher.weight)
 
     def rates(self, scheme: Scheme, z: Vector) -> Vector:
-        # After `_summed` has extrapolated, the first spare teacher stands for exactly one teacher.
+        # After `summed` has extrapolated, the first spare teacher stands for exactly one teacher.
         spare = self.sample.paired if self.sample.spare else 1
 
         def of_first_unit(*arguments: Any) -> Vector:
             rates = equations.derivatives(*arguments)
             return jnp.stack([*rates.Q[0, :2], *rates.R[0, :2], rates.R[0, spare]])
 
-        return self._summed(of_first_unit, scheme, z)
+        return self.summed(of_first_unit, scheme, self.state(z))
 
     def eps_g(self, scheme: Scheme, z: Vector) -> Scalar:
-        error = self._summed(equations.signed_eps_g, scheme, z)
+        error = self.summed(equations.signed_eps_g, scheme, self.state(z))
         return equations.at_least_zero(error)
 
     def is_real(self, z: Vector) -> Bool[Array, ""]:

@@ -69,7 +69,8 @@ def settle(
     variance: float | None,
     steps: int,
     valid: Verdict,
-) -> Settled:
+) -> tuple[Settled, Scheme]:
+    """Also the scheme that it has used."""
     # Refining pairs is cheap, so aim well below the promise.
     request = replace(request, pair_share=by_precision(float64=1e-2, float32=1))
 
@@ -91,7 +92,16 @@ def settle(
         cause = _TOO_FLAT if rounding > request.promise else request.likely_cause(used, errors)
         worst = max(float(errors.worst), float(rounding))
         warn(f"This fixed point may be off by {worst:.1e}. {cause}", AccuracyWarning)
-    return settled
+    return settled, used
+
+
+@jax.jit
+def failed_if(fails: Bool[Array, ""], status: int, settled: Settled) -> Settled:
+    """Bad input stays that."""
+    fails &= settled.status != Status.BAD_INPUT
+    numbers = settled.z, settled.jacobian, settled.eps_g, settled.truncation_error
+    z, jacobian, eps_g, error = (nan_unless(~fails, x) for x in numbers)
+    return Settled(z, jacobian, eps_g, jnp.where(fails, status, settled.status), error)
 
 
 @Jitted

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxscm._core.errors import Status
-from jaxscm._core.inputs import as_count, as_key, is_top_level, is_traced
+from jaxscm._core.inputs import as_count, as_key
 from jaxscm._core.precision import by_precision
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
@@ -20,7 +20,7 @@ from jaxscm.averages import Method, largest_variance
 from jaxscm.model import MAX_UNITS, Scenario, State
 from jaxscm.model.seeds import overlaps_and_weights
 from jaxscm.model.switching import without_zeros
-from jaxscm.model.validation import as_request, check_scenario_type
+from jaxscm.model.validation import as_request, check_scenario_type, require_plain_call
 
 MAX_GUESSES = 100_000
 
@@ -50,9 +50,10 @@ def find_fixed_points(
         order, method, resolution: as for `solve`.
         progress: show a progress bar; by default on a terminal and in a notebook.
     """
+    own = guesses if isinstance(guesses, list | tuple) else ()
+    remedy = "differentiate fixed_point from what it finds"
+    require_plain_call("find_fixed_points", scenario, *own, remedy=remedy)
     check_scenario_type(scenario)
-    if is_traced(scenario) or not is_top_level():
-        raise ValueError("A search cannot be traced; differentiate fixed_point from what it finds.")
     scenario = without_zeros(scenario)
     states = _as_guesses(scenario, K, guesses, key)
     systems = [as_system(scenario, state, None)[0] for state in states]

@@ -24,13 +24,19 @@ from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import may_be_slow
 from jaxscm.analysis.learned import Linearization
 from jaxscm.analysis.linearizing import linearize, may_copy_teacher, require_eta_term
-from jaxscm.analysis.problem import require_one_rate
+from jaxscm.analysis.problem import require_supported
 from jaxscm.analysis.reduced_system import as_width, widened
 from jaxscm.analysis.thresholds import Followed, Search, require_few_units, specialized_start
 from jaxscm.averages import Method
 from jaxscm.model import Scenario, State
-from jaxscm.model.switching import as_computed, without_zeros
-from jaxscm.model.validation import check_problem, check_scenario_type, require_only
+from jaxscm.model.switching import without_zero_bias, without_zeros
+from jaxscm.model.validation import (
+    check_problem,
+    check_scenario_type,
+    require_no_bias,
+    require_only,
+    require_plain_call,
+)
 
 
 class Convergence(eqx.Module):
@@ -47,16 +53,19 @@ class Convergence(eqx.Module):
         return _over_rates(_decay_rate, self._linear, eta)
 
     @property
+    @with_default_settings
     def critical_eta(self) -> Scalar:
         """The largest η at which the learned state is stable."""
         return _threshold(self._linear, 0.0)
 
     @property
+    @with_default_settings
     def optimal_eta(self) -> Scalar:
         """The η with the largest `decay_rate`."""
         return _optimal(self._linear)
 
     @property
+    @with_default_settings
     def crossover_eta(self) -> Scalar:
         """Saad and Solla's η_opt, where λ1 = 2λ2, or NaN if λ1 is the slower at every η.
 
@@ -91,8 +100,8 @@ def critical_eta(
 
     Args:
         scenario: with no noise, decay or drift.
-        K, M: the widths. M is that of T, unless K alone is given, which then sets both. For any
-            other M, T must be isotropic, and gives the norm.
+        K, M: the widths, which are that of T by default. K alone sets both, if T has one unit or
+            K. For an M that is not T's, T must be isotropic, and gives the norm.
         v: the student's second layer; by default the teacher's.
         method, resolution: as for `solve`.
 
@@ -128,8 +137,11 @@ def largest_eta(
         ValueError: for a scenario that `critical_eta` does not support.
         SolveError: if no rate converges, as from a start with equal units.
     """
+    require_plain_call("largest_eta", scenario, start)
     check_problem(scenario, start)
-    scenario, start = as_computed(scenario, start)
+    require_no_bias(start, "largest_eta", "sweep eta")
+    scenario = without_zeros(scenario)
+    start = without_zero_bias(start)
     require_only(scenario, "largest_eta", ("eta_v",), "sweep eta")
     search = Search.of(scenario, start, method, resolution)
     v = None if concrete(scenario.eta_v) else start.v  # A second layer that learns can be any.
@@ -143,15 +155,21 @@ def _critical(
     """Also the states that were followed, if it has no formula."""
     check_scenario_type(scenario)
     K = None if K is None else as_width("K", K, 1)
+    if M is None and _is_another_width(K, scenario):
+        raise ValueError(
+            f"K is {K} and T has {len(scenario.T)} units, so M is ambiguous; give "
+            f"M={len(scenario.T)} for this teacher, or M={K} for one as wide as the student."
+        )
     M = K or len(scenario.T) if M is None else as_width("M", M, 1)
     K = K or M
-    u, own = scenario._teacher_weights(), None if v is None else as_floats("v", v, None)
-    if K == M and may_copy_teacher(scenario) and (own is None or _are_the_same(own, u)):
+    own = None if v is None else as_floats("v", v, None)
+    if own is not None and own.shape not in ((), (K,)):
+        raise ValueError(f"v must be one number, or one for each of {K} units, got {own.shape}.")
+    if can_be_a_copy(scenario, K, M, own):
         width = None if len(scenario.T) == M else M
         return _threshold(linearize(scenario, width, None, method, resolution), 0.0), None
     require_eta_term(scenario := without_zeros(scenario))
-    require_one_rate(scenario, "critical_eta")
-    require_only(scenario, "critical_eta", ("eta_v",), "try fixed_point")
+    require_supported(scenario, "critical_eta", ("eta_v",))
     require_few_units(K + M)
     scenario = widened(scenario, M).replace(eta=1.0)
     start = specialized_start(scenario, K)
@@ -159,6 +177,17 @@ def _critical(
         start = State(start.Q, start.R, own if own.ndim else own * np.ones(K))
     found = Search.of(scenario, start, method, resolution).follow()
     return jnp.asarray(found.etas[-1]), found
+
+
+def can_be_a_copy(scenario: Scenario, K: int, M: int, v: Any) -> bool:
+    """Whether the student can equal its teacher, so that the critical rate has a formula."""
+    has_same_weights = v is None or _are_the_same(v, scenario._teacher_weights())
+    return K == M and has_same_weights and may_copy_teacher(scenario)
+
+
+def _is_another_width(K: int | None, scenario: Scenario) -> bool:
+    """A T of one unit stands for any width."""
+    return K is not None and len(scenario.T) not in (1, K)
 
 
 def _are_the_same(v: Any, u: Any) -> bool:
@@ -181,9 +210,16 @@ def convergence(
     """The eigenvalues of the learned state against η, and the critical and the optimal η.
 
     The student must be able to copy the teacher, with a fixed second layer. K is the width of both
-    networks, as in `critical_eta`. `symmetric` keeps
-    only the four modes of Saad and Solla's subspace (Q, C, R, S). Without it, K is at most 32.
+    networks, if T has one unit. `symmetric` keeps only the four modes of Saad and Solla's subspace
+    (Q, C, R, S). Without it, K is at most 32.
     """
+    check_scenario_type(scenario)
+    K = None if K is None else as_width("K", K, 1)
+    if _is_another_width(K, scenario):
+        raise ValueError(
+            f"K is {K} and T has {len(scenario.T)} units, but convergence needs K = M; give a T of "
+            f"one unit, which stands for any width, or of {K}."
+        )
     return Convergence(linearize(scenario, K, as_flag("symmetric", symmetric), method, resolution))
 
 

@@ -3,36 +3,44 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxscm._core.errors import RUNAWAY, SolveError, Status
+from jaxscm._core.errors import SolveError, Status
 from jaxscm._core.inputs import Verdict, all_of, as_flag, concrete, show
 from jaxscm._core.precision import Scalar
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import may_be_slow
 from jaxscm.analysis import reduced_system
+from jaxscm.analysis.attraction import APART, symmetric_point_repels
 from jaxscm.analysis.iteration import relax
-from jaxscm.analysis.points import fixed_point, time_to_grow
-from jaxscm.analysis.problem import require_one_rate, require_steady_motion
+from jaxscm.analysis.points import time_to_grow
+from jaxscm.analysis.problem import require_steady_motion, require_supported
 from jaxscm.analysis.reduced_system import Classes, ReducedSystem
-from jaxscm.analysis.roots import Settled, settle, unless_failed
-from jaxscm.analysis.thresholds import end_of_run, require_few_units, specialized_start
-from jaxscm.averages import Method, largest_variance
+from jaxscm.analysis.roots import Settled, failed_if, settle, unless_failed
+from jaxscm.analysis.settling import RELAXING_STEPS, attractor
+from jaxscm.analysis.thresholds import MOST_UNITS_IN_FULL, require_few_units
+from jaxscm.averages import Method, Scheme, largest_variance
 from jaxscm.model import MAX_UNITS, Scenario, State
-from jaxscm.model.coverage import warn_beyond_tables
+from jaxscm.model.coverage import warn_if_too_wide
 from jaxscm.model.switching import without_zeros
-from jaxscm.model.validation import as_request, check_scenario_type, require_only
+from jaxscm.model.validation import as_request, check_scenario_type
 
-_STEPS = 1000
+_OUTCOME = "eps_g", "status", "truncation_error"
 _SUPPORTED = "noise_std", "weight_decay", "drift"
 _FAILURES = {
-    Status.DIVERGED: "The symmetric student does not settle: its norms grow without bound, or "
+    Status.DIVERGED: "The student does not settle: its norms grow without bound, or "
     "leave what real vectors can have. Lower eta, or use small_eta=True.",
-    Status.MAX_STEPS: "The symmetric student does not settle: it keeps moving, as it does when the "
-    "activation cannot match the teacher's output at any finite norm, or when eta is too large.",
+    Status.MAX_STEPS: "The student does not settle: it keeps moving, as it does when the "
+    "activation cannot match the teacher's output at any finite norm, or when eta is too large. Or "
+    "it has met a saddle, which only a call outside jit and vmap can leave.",
 }
+_TOO_WIDE = (
+    "The student does not settle in the symmetric state, in which a mode grows, and past K + M = "
+    f"{MOST_UNITS_IN_FULL} it is not followed further. Lower eta, or use solve."
+)
 
 
 class _SymmetricPoint(eqx.Module):
@@ -46,6 +54,7 @@ class _SymmetricPoint(eqx.Module):
     K: int = eqx.field(static=True)
     M: int = eqx.field(static=True)
 
+    @with_default_settings
     def _state(self, S: Scalar, U: Scalar) -> State:
         if max(self.K, self.M) > MAX_UNITS:
             raise ValueError(f"A State has at most {MAX_UNITS} units; use Q, C and R instead.")
@@ -81,7 +90,8 @@ class Asymptote(_SymmetricPoint):
     """Unit i has taken teacher i: Q_ii = Q, Q_ik = C, R_ii = R and v_i = v.
 
     R_in is S for a teacher that another unit has taken, and U for the rest, or NaN if K ≥ M.
-    For K > M the numbers are means over the first M units, and `state` holds all units.
+    Where the units differ, as for K > M, the numbers are means over the first min(K, M) of them,
+    and `state` holds all.
     `eps_g`, `status` and `truncation_error` are those of a `FixedPoint`.
     """
 
@@ -126,10 +136,12 @@ def symmetric_plateau(
     ties = reduced_system.tied(students=as_flag("identical", identical), teachers=3)
     seed = 0.1 / (K * M) ** 0.5
     start = np.array([0.5, 0, seed, seed, seed])
-    options = order, method, resolution, as_flag("throw", throw)
-    system, settled, common = _settle(scenario, Classes(K, 2, M - 2), ties, start, options)
+    throw = as_flag("throw", throw)
+    accuracy = {"order": order, "method": method, "resolution": resolution}
+    system, settled, _ = _settle(scenario, Classes(K, 2, M - 2), ties, start, accuracy)
+    settled = _reported(settled, throw)
     escape_time = time_to_grow(system.escape_rate(settled.jacobian), system.speed / K)
-    return Plateau(**common, K=K, M=M, escape_time=escape_time)
+    return Plateau(**_common(system, settled), K=K, M=M, escape_time=escape_time)
 
 
 @may_be_slow
@@ -146,47 +158,57 @@ def asymptote(
 ) -> Asymptote:
     """Where a student settles if each unit starts as one of the teacher's.
 
-    The arguments are those of `symmetric_plateau`. For K ≤ M, stability is tested only within the
-    subspace. Spare student units start short and random, and may fade or share a teacher. That
-    breaks the symmetry, so the full equations are solved, for K + M up to 24.
+    The arguments are those of `symmetric_plateau`. The state attracts in every direction. Spare
+    student units break the symmetry, and so does a run that leaves a symmetric saddle. The full
+    equations are then solved, for K + M up to 24. Under `jit` and `vmap`, a saddle is a failure.
     """
     K, M = _as_widths(scenario, K, M, least=1)
+    throw = as_flag("throw", throw)
+    accuracy = {"order": order, "method": method, "resolution": resolution}
     if K > M:
-        accuracy = {"order": order, "method": method, "resolution": resolution}
-        return _with_spare_units(scenario, K, M, accuracy, as_flag("throw", throw))
+        require_few_units(K + M)
+        return _without_symmetry(scenario, K, M, accuracy, throw)
     ties = np.eye(5)
     if K == M:  # There is no U, so it follows S.
         ties[3:, 3:] = 0.5
-    options = order, method, resolution, as_flag("throw", throw)
-    start = np.array([1.0, 0, 1, 0, 0])
-    _, settled, common = _settle(scenario, Classes(K, K, M - K), ties, start, options)
+    counts = Classes(K, K, M - K)
+    system, settled, scheme = _settle(scenario, counts, ties, np.array([1.0, 0, 1, 0, 0]), accuracy)
+    finer = ReducedSystem.of(system.scenario, system.teacher, counts, ties, APART)
+    is_saddle = symmetric_point_repels(*jax.lax.stop_gradient((finer, scheme, settled)))
+    if concrete(is_saddle):
+        if K + M <= MOST_UNITS_IN_FULL:
+            return _without_symmetry(scenario, K, M, accuracy, throw)
+        if throw:
+            raise SolveError(_TOO_WIDE)
+    settled = failed_if(is_saddle, Status.MAX_STEPS, settled)
+    settled = _reported(settled, throw)
     U = settled.z[4] if M > K else jnp.asarray(np.nan)
-    return Asymptote(**common, K=K, M=M, S=settled.z[3], U=U)
+    return Asymptote(**_common(system, settled), K=K, M=M, S=settled.z[3], U=U)
 
 
-def _with_spare_units(
+def _without_symmetry(
     scenario: Scenario, K: int, M: int, accuracy: dict[str, Any], throw: bool
 ) -> Asymptote:
-    require_few_units(K + M)
-    scenario, (teacher, _) = _supported(scenario)[0], reduced_system.as_isotropic(scenario)
+    scenario = _supported(scenario)[0]
+    teacher = reduced_system.as_isotropic(scenario)[0]
     scenario = reduced_system.widened(scenario, M)
-    guess = end_of_run(scenario, specialized_start(scenario, K), **accuracy)
-    if concrete(guess.Q) is not None and throw and not guess.Q.max() < RUNAWAY / 10:
-        raise SolveError(_FAILURES[Status.DIVERGED])
-    guess = guess._with(v=jnp.full(K, teacher.weight))
-    point = fixed_point(scenario, guess, throw=throw, **accuracy)
-    Q, R = point.state.Q[:M, :M], point.state.R[:M]
-    means = {"Q": jnp.trace(Q) / M, "R": jnp.trace(R) / M, "v": teacher.weight}
+    settled, state = attractor(scenario, jnp.full(K, teacher.weight), accuracy)
+    settled = _reported(settled, throw)
+    warn_if_too_wide(scenario, state.Q)
+    paired = min(K, M)
+    Q = state.Q[:paired, :paired]
+    R = state.R[:paired, :paired]
+    means = {"Q": jnp.trace(Q) / paired, "R": jnp.trace(R) / paired}
     for name, overlaps in (("C", Q), ("S", R)):
-        means[name] = (overlaps.sum() - jnp.trace(overlaps)) / (M * M - M or np.nan)
-    common = {name: getattr(point, name) for name in ("eps_g", "status", "truncation_error")}
-    return Asymptote(**means, **common, K=K, M=M, U=jnp.asarray(np.nan), _whole=point.state)
+        means[name] = (overlaps.sum() - jnp.trace(overlaps)) / (paired**2 - paired or np.nan)
+    means["U"] = state.R[:, K:].mean() if M > K else jnp.asarray(np.nan)
+    outcome = {name: getattr(settled, name) for name in _OUTCOME}
+    return Asymptote(**means, **outcome, v=teacher.weight, K=K, M=M, _whole=state)
 
 
 def _supported(scenario: Scenario) -> tuple[Scenario, Verdict]:
-    scenario, name = without_zeros(scenario), "A symmetric subspace"
-    require_one_rate(scenario, name)
-    supported = require_only(scenario, name, _SUPPORTED, "try fixed_point")
+    scenario = without_zeros(scenario)
+    supported = require_supported(scenario, "A symmetric subspace", _SUPPORTED)
     return scenario, all_of(scenario._check(), supported, require_steady_motion(scenario))
 
 
@@ -202,18 +224,25 @@ def _as_widths(scenario: Scenario, K: object, M: object, least: int = 2) -> tupl
 
 
 def _settle(
-    scenario: Scenario, counts: Classes, ties: np.ndarray, start: np.ndarray, options: tuple
-) -> tuple[ReducedSystem, Settled, dict[str, Any]]:
+    scenario: Scenario, counts: Classes, ties: np.ndarray, start: np.ndarray, accuracy: dict
+) -> tuple[ReducedSystem, Settled, Scheme]:
     """`start` is in units of the teacher's variance."""
-    (teacher, isotropic), (*accuracy, throw) = reduced_system.as_isotropic(scenario), options
     scenario, supported = _supported(scenario)
+    teacher, isotropic = reduced_system.as_isotropic(scenario)
     valid = all_of(supported, isotropic)
-    system, guess = ReducedSystem.of(scenario, teacher, counts, ties), teacher.variance * start
-    request = as_request(scenario, system.state(guess), *accuracy)
-    settled = settle(relax, system, guess, request, largest_variance(scenario.T), _STEPS, valid)
-    warn_beyond_tables(scenario, settled.z[0][None, None])
-    if throw:
-        settled = unless_failed(settled, settled.status, _FAILURES)
-    common = dict(zip("QCR", settled.z, strict=False), v=teacher.weight)
-    common |= {name: getattr(settled, name) for name in ("eps_g", "status", "truncation_error")}
-    return system, settled, common
+    system = ReducedSystem.of(scenario, teacher, counts, ties)
+    guess = teacher.variance * start
+    request = as_request(scenario, system.state(guess), **accuracy)
+    variance = largest_variance(scenario.T)
+    settled, scheme = settle(relax, system, guess, request, variance, RELAXING_STEPS, valid)
+    warn_if_too_wide(scenario, settled.z[0][None, None])
+    return system, settled, scheme
+
+
+def _reported(settled: Settled, throw: bool) -> Settled:
+    return unless_failed(settled, settled.status, _FAILURES) if throw else settled
+
+
+def _common(system: ReducedSystem, settled: Settled) -> dict[str, Any]:
+    overlaps = dict(zip("QCR", settled.z, strict=False), v=system.teacher.weight)
+    return overlaps | {name: getattr(settled, name) for name in _OUTCOME}

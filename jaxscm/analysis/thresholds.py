@@ -27,7 +27,7 @@ from jaxscm.curves.solve import solve
 from jaxscm.model import Scenario, State, symmetric
 from jaxscm.model.validation import as_request
 
-MAX_UNITS = 24  # Of student and teacher together.
+MOST_UNITS_IN_FULL = 24  # Of student and teacher together.
 _PRECISION = 2e-4  # Of a rate, relatively.
 _LONG = 20_000  # A run's length, in units of 1/(η ⟨g′²⟩ v²).
 _LONGEST_MOVE = 0.3  # From one fixed point to the next, as a part of the norms.
@@ -35,10 +35,10 @@ _LARGEST = {ClosedForm: 1e5, PairSeries: 10}  # How far the norms are followed, 
 
 
 def require_few_units(units: int) -> None:
-    if units > MAX_UNITS:
+    if units > MOST_UNITS_IN_FULL:
         raise ValueError(
-            f"K + M = {units:,} is past the limit of {MAX_UNITS} for a state that has no formula; "
-            "solve from a start of your own."
+            f"K + M = {units:,} is past the limit of {MOST_UNITS_IN_FULL} for a state that has no "
+            "formula; solve from a start of your own."
         )
 
 

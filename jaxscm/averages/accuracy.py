@@ -138,7 +138,9 @@ def overflow(activations: Activations, variance: float) -> str | None:
     return next(filter(None, (not_finite(g, far) for g in activations)), None)
 
 
-def likely_cause(activations: Activations, variance: float, method: Method | None = None) -> str:
+def likely_cause(
+    activations: Activations, variance: float, method: Method | None = None, may_sample: bool = True
+) -> str:
     """Why the averages converge badly, and the remedy. `method` is given if it is at fault."""
     if failure := overflow(activations, variance):
         return failure
@@ -148,18 +150,19 @@ def likely_cause(activations: Activations, variance: float, method: Method | Non
                 f"{g.name!r} seems to have a kink near x = {x:g}: declare it with "
                 "Activation(fn, kinks=[...])."
             )
-    remedy = f"raise `resolution` (at most {MAX_RESOLUTION})"
     if isinstance(method, Sobol):
         return f"The η² term is sampled at {method.points:,} points: give Sobol more of them."
-    if isinstance(method, PairSeries):
-        remedy = (
+    remedies = ["use smaller norms or a smoother activation"]
+    if not isinstance(method, PairSeries):
+        remedies.append(f"raise `resolution` (at most {MAX_RESOLUTION})")
+    elif (method.order or 0) < choice.MAX_ORDER:
+        remedies.append(
             f"give the η² term a PairSeries of an order above {method.order} (at most "
-            f"{choice.MAX_ORDER}), or use Sobol, whose error does not grow with the norms"
+            f"{choice.MAX_ORDER})"
         )
-    return (
-        f"Squared norms reach {variance:.3g}: use smaller norms or a smoother activation, or "
-        f"{remedy}."
-    )
+    if isinstance(method, PairSeries) and may_sample:
+        remedies.append("use Sobol, whose error does not grow with the norms")
+    return f"Squared norms reach {variance:.3g}: {', or '.join(remedies)}."
 
 
 class Errors(NamedTuple):

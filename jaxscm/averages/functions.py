@@ -10,11 +10,14 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._core import inputs
 from jaxscm._core.differentiation import clip_rounding
+from jaxscm._core.errors import AccuracyWarning, warn
 from jaxscm._core.inputs import Numbers
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm._core.settings import with_default_settings
+from jaxscm.activations import Activation, Measured
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.custom import ActivationLike, as_activation, as_student
+from jaxscm.activations.inspection import missed_bump
 from jaxscm.averages import accuracy
 from jaxscm.averages.checked import checked_average
 from jaxscm.averages.hermite import expand
@@ -39,6 +42,7 @@ def hermite_coefficients(
     largest = accuracy.largest_variance(variance)
     grid = accuracy.as_resolution(resolution) or _COEFFICIENT_GRID
     request = Request((g,), order, grid)
+    _warn_of_bumps((g,), largest)
     padded = checked_average(_coefficients, (g, variance), request, largest, valid)
     return padded[: order + 1]
 
@@ -104,7 +108,8 @@ def i4(
     if isinstance(method := as_method(method), Sobol):
         raise ValueError("Sobol samples a whole network; for one I4, use PairSeries.")
     chosen = choose(method, students, others, 4)
-    request = Request((*students, *others), None, accuracy.as_resolution(resolution), chosen)
+    resolution = accuracy.as_resolution(resolution)
+    request = Request((*students, *others), None, resolution, chosen, may_sample=False)
     return _on_covariance(_i4, request, _as_covariance(C, 4))
 
 
@@ -123,7 +128,15 @@ def _pair_request(
 
 def _on_covariance(average: Callable[..., Scalar], request: Request, C: Array) -> Scalar:
     valid, largest = inputs.require_covariance("C", C), accuracy.largest_variance(C)
+    _warn_of_bumps(request.activations, largest)
     return checked_average(average, (*request.activations, C), request, largest, valid)
+
+
+def _warn_of_bumps(activations: tuple[AbstractActivation, ...], variance: float | None) -> None:
+    for g in activations:
+        is_own = isinstance(g, Activation | Measured)
+        if is_own and variance is not None and (message := missed_bump(g, variance**0.5)):
+            warn(message, AccuracyWarning)
 
 
 def _coefficients(scheme: Scheme, g: AbstractActivation, variance: Scalar) -> Array:

@@ -52,6 +52,7 @@ class Request:
     varies_activations: bool = False  # Whether their parameters will be differentiated.
     pair_share: float | None = None  # Aim at this part of the pairs' own promise, if that is less.
     terms: str = ""  # As in `Scheme`.
+    may_sample: bool = True  # False where `Sobol` is refused, and so is no remedy.
 
     @property
     def promise(self) -> float:
@@ -155,7 +156,7 @@ class Request:
             return "The run amplifies the integrator's errors: lower rtol."
         at_fault = self.method_in(tried) if eta_term > pairs else None
         hint = " If a term averages a function with kinks, declare them." if self.terms else ""
-        return accuracy.likely_cause(self.activations, variance, at_fault) + hint
+        return accuracy.likely_cause(self.activations, variance, at_fault, self.may_sample) + hint
 
     def _resolution_for(self, variance: float | None) -> int:
         needed = accuracy.first_resolution(

@@ -57,16 +57,33 @@ def read_file(path: Path) -> Config:
         raise ValueError(f"{path}: {error}") from None
 
 
+def _likely_remedy(text: str, error: str) -> str:
+    """For a value that is written as in Python or in a flag."""
+    place = re.search(r"Invalid value \(at line (\d+), column (\d+)", error)
+    if place is None:
+        return ""
+    value = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+    if re.match(r"(true|false|yes|no|on|off)\b", value, re.I):
+        return "Write true or false, in small letters and without quotes. "
+    if re.match(r"(none|null)\b", value, re.I):
+        return "To get a default, leave its key out. "
+    if re.match(r"-?\.\d", value):
+        return "Write a number with a digit before its point, as in 0.5. "
+    return 'Put text in straight quotes, as in "erf". ' if re.match(r"[^\W\d]|[“‘]", value) else ""
+
+
 def parse(text: str) -> Config:
     """The keys of all sections in one dict. Those of [simulate] begin with "simulate.".
 
     [over] and [[points]] stay whole, as "over" and "points.".
     """
-    try:  # Text pasted from a web page has non-breaking spaces.
-        document = tomllib.loads(re.sub("\r\n?", "\n", text.replace("\xa0", " ")))
+    text = re.sub("\r\n?", "\n", text.replace("\xa0", " "))  # A web page has non-breaking spaces.
+    try:
+        document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(
-            f"Not valid TOML: {error}. `jaxscm examples gelu-learns-swish` prints a sample."
+            f"Not valid TOML: {error}. {_likely_remedy(text, str(error))}`jaxscm examples "
+            "gelu-learns-swish` prints a sample."
         ) from None
     version = document.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:

@@ -110,25 +110,23 @@ def swept_problem(config: Config, flags: Config) -> tuple[problem.Problem, Axes]
         # A variable may not share its name with a dimension.
         raise ValueError(f"To sweep {key}, write start.{key} in [over].")
     base |= {key: problem.from_text(key, base[key]) for key in base.keys() & {"student", "teacher"}}
-    runs: list[problem.Problem] = []
+
+    def run_with(chosen: Config) -> problem.Problem:
+        return problem.build(problem.override(base, chosen))
 
     def build(chosen: Config) -> tuple[Any, State]:
-        run = problem.build(problem.override(base, chosen))
-        runs[:] = runs or [run]
-        return run.scenario.T, run.start
+        scenario, start, *_ = run_with(chosen)
+        return scenario.T, start
 
-    if shaping:
-        add_starts(axes, shaping, build)
-    else:
-        build({})
-    [run] = runs
-    given = {}
+    run = run_with({key: x[0] for key, (_, x) in shaping.items() if x[0] is not KEPT})
     for key, (dim, values) in keys.items():
         if isinstance(values, list):
             kept = KEPT if "." in key else getattr(run.scenario, key)
             values = [kept if x is KEPT else problem.from_text(key, x) for x in values]
-        given[key] = (dim,), values
-    return run, Axes(axes.sizes, given | axes.values, axes.coordinates)
+        axes.values[key] = (dim,), values
+    if shaping:
+        add_starts(axes, shaping, build)
+    return run, axes
 
 
 def _teachers_like_students(keys: Keys, config: Config) -> Keys:

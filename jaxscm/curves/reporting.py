@@ -1,5 +1,7 @@
 """Telling the user how a run has ended."""
 
+import math
+
 from jaxscm._core.errors import (
     RUNAWAY,
     AccuracyWarning,
@@ -37,9 +39,12 @@ def reported(curve: Curve, errors: Errors, request: Request, used: Scheme, throw
         message = _failure(curve, status)
         raise SolveError(f"{message} {cause}" if rough else message, curve)
     if rough or status == Status.INACCURATE:
+        size = float(errors.worst)
+        estimate = (
+            f": its estimated error is {size:.1e}" if request.promise < size < math.inf else ""
+        )
         warn(
-            f"This curve may be off by more than {request.promise:.0e}: its truncation_error is "
-            f"{float(errors.truncation):.1e}. {cause}",
+            f"This curve may be off by more than {request.promise:.0e}{estimate}. {cause}",
             AccuracyWarning,
         )
     return curve

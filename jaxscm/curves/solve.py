@@ -22,7 +22,7 @@ from jaxscm.curves.reporting import reported
 from jaxscm.flow.coordinates import Coordinates
 from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State, validation
-from jaxscm.model.coverage import has_tables, warn_beyond_tables
+from jaxscm.model.coverage import has_own_activation, warn_if_too_wide
 from jaxscm.model.seeds import warn_of_lost_seed
 from jaxscm.model.switching import as_computed
 from jaxscm.solver.driver import run
@@ -114,8 +114,8 @@ def solve(
     curve = labelled(trajectory, alpha=alpha, **given, until=until, settings=settings)
     errors = Errors(**trajectory.errors)
     warn_of_lost_seed(scenario, start, curve.final)
-    if has_tables(scenario) and inputs.concrete(curve.status) in _ENDED_WELL:
-        warn_beyond_tables(scenario, curve.Q, curve.bias)
+    if has_own_activation(scenario) and inputs.concrete(curve.status) in _ENDED_WELL:
+        warn_if_too_wide(scenario, curve.Q, curve.bias)
     if log:
         log.attach(curve.status, errors, used)
         return curve

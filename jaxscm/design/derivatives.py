@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxscm._core.inputs import Numbers, as_positive, is_traced, unknown
+from jaxscm._core.inputs import Numbers, as_positive, unknown
 from jaxscm._core.modules import assemble
 from jaxscm._core.precision import Scalar
 from jaxscm._core.settings import with_default_settings
@@ -32,7 +32,7 @@ from jaxscm.curves.curve import Curve
 from jaxscm.curves.solve import solve
 from jaxscm.model import Scenario, State
 from jaxscm.model.paths import differentiated, with_numbers
-from jaxscm.model.validation import as_times, check_problem
+from jaxscm.model.validation import as_times, check_problem, require_plain_call
 
 _ROLES = {"student": ["student"], "teacher": ["teacher"], "both": ["student", "teacher"]}
 # Knots past each end of the result. The outer two of them set a spline's tails, and stay zero.
@@ -118,6 +118,7 @@ class FunctionalDerivative:
     values: Float[Array, " points"]
     of: str
 
+    @with_default_settings
     def __repr__(self) -> str:
         low, high = (float(self.x[pick(self.values)]) for pick in (np.argmin, np.argmax))
         return (
@@ -147,8 +148,7 @@ def functional_derivative(
         spacing: of the points x; by default about a sixth of the fields' standard deviation.
             Finer detail is left out, so a delta function at a kink shows as one tall point.
     """
-    if is_traced((scenario, start, alpha)):
-        raise ValueError("functional_derivative cannot run under jit, vmap or grad; use a loop.")
+    require_plain_call("functional_derivative", scenario, start, alpha)
     check_problem(scenario, start)
     if not isinstance(of, str) or of not in _ROLES:
         raise unknown("value of `of`", of, _ROLES)

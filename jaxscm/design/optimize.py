@@ -44,6 +44,7 @@ class Optimization:
     history: Any
     rejected: dict[str, int]
 
+    @with_default_settings
     def __repr__(self) -> str:
         refused = f", {sum(self.rejected.values())} trials rejected" if self.rejected else ""
         return (

@@ -15,11 +15,6 @@ from jaxtyping import PyTree
 from jaxscm._core.precision import Scalar
 
 _EXTRAS = ("value", "grad", "value_fn"), (), ("grad_fn",)
-# By the class of their state.
-_REFUSED = {
-    "HutchinsonState": "sophia needs second derivatives of the loss",
-    "DifferentiallyPrivateAggregateState": "dpsgd needs a gradient for each example",
-}
 
 
 class Optimizer(NamedTuple):
@@ -59,37 +54,69 @@ def as_optimizer(given: Any, params: PyTree) -> Optimizer:
 
     if not (hasattr(given, "init") and hasattr(given, "update")):
         raise ValueError("optimizer must come from a call such as optax.adam(1e-2), optax.lbfgs().")
-    if getattr(given.init, "__qualname__", "").startswith("lookahead."):
-        given = _keeping_slow_params(given)
-    errors, ones = [], jax.tree.map(jnp.ones_like, params)
-    for as_vectors, extras in itertools.product((False, True), _EXTRAS):
-        optimizer = Optimizer(optax.with_extra_args_support(given), extras, as_vectors)
+    errors = []
+    ones = jax.tree.map(jnp.ones_like, params)
+    forms = _usable_forms(optax.with_extra_args_support(given), params)
+    for form, as_vectors, extras in itertools.product(forms, (False, True), _EXTRAS):
+        optimizer = Optimizer(form, extras, as_vectors)
         try:
-            state = optimizer.init(params)
-            refused = jax.tree.leaves(state, lambda x: type(x).__name__ in _REFUSED)
-            if reasons := [_REFUSED[n] for x in refused if (n := type(x).__name__) in _REFUSED]:
-                errors = reasons
-                break
-            optimizer.update(state, ones, _toy(ones), ones, _toy)
+            optimizer.update(optimizer.init(params), ones, _toy(ones), ones, _toy)
             return optimizer
         except Exception as error:  # Each optimiser fails in a way of its own.
             errors.append(f"{type(error).__name__}: {error}".partition("\n")[0].rstrip("."))
-    raise ValueError(f"This optimizer cannot be used: {errors[0]}. Try optax.adam or optax.lbfgs.")
+    raise _refusal(errors[0])
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(f"This optimizer cannot be used: {reason}. Try optax.adam or optax.lbfgs.")
+
+
+def _usable_forms(given: Any, params: PyTree) -> list[Any]:
+    """Its state shows what an optimiser is made of, however it is chained or wrapped."""
+    import optax
+
+    vectors = [*map(jnp.atleast_1d, jax.tree.leaves(params))]
+    try:
+        state = given.init(optax.LookaheadParams.init_synced(vectors))
+    except Exception:  # It takes no pair of parameters, so it is no lookahead.
+        return [given]
+
+    def holds(kind: Any) -> bool:
+        parts = jax.tree.leaves(state, lambda x: isinstance(x, kind))
+        return any(isinstance(x, kind) for x in parts)
+
+    if holds(getattr(optax.contrib, "HutchinsonState", ())):
+        raise _refusal("sophia needs second derivatives of the loss")
+    if holds(optax.contrib.DifferentiallyPrivateAggregateState):
+        raise _refusal("dpsgd needs a gradient for each example")
+    if holds(optax.LookaheadState):
+        return [_keeping_slow_params(given, sees_both) for sees_both in (True, False)]
+    return [given]
 
 
 def _toy(params: PyTree) -> Any:
     return sum(jnp.sum(x * x) for x in jax.tree.leaves(params)) / 2
 
 
-def _keeping_slow_params(lookahead: Any) -> Any:
-    """`optax.lookahead` wants two copies of the parameters. The slow one moves into its state."""
+def _keeping_slow_params(lookahead: Any, sees_both: bool) -> Any:
+    """`optax.lookahead` wants two copies of the parameters. The slow one moves into its state.
+
+    A link of a chain that has a state needs both copies to begin if it follows the lookahead, and
+    one if it comes before.
+    """
     import optax
 
     def init(params: PyTree) -> PyTree:
-        return lookahead.init(optax.LookaheadParams.init_synced(params)), params
+        both = optax.LookaheadParams.init_synced(params)
+        return lookahead.init(both if sees_both else params), params
 
-    def update(slope: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
-        updates, inner = lookahead.update(slope, state[0], optax.LookaheadParams(params, state[1]))
-        return updates.fast, (inner, optax.apply_updates(state[1], updates.slow))
+    def update(
+        slope: PyTree, state: PyTree, params: PyTree, **extras: Any
+    ) -> tuple[PyTree, PyTree]:
+        inner, slow = state
+        updates, inner = lookahead.update(
+            slope, inner, optax.LookaheadParams(params, slow), **extras
+        )
+        return updates.fast, (inner, optax.apply_updates(slow, updates.slow))
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)

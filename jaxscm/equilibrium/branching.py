@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxscm._core.compiling import Jitted
 from jaxscm._core.errors import SolveError
-from jaxscm._core.inputs import Numbers, as_floats, is_top_level, is_traced
+from jaxscm._core.inputs import Numbers, as_floats
 from jaxscm._core.lazy import xarray
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm._core.settings import with_default_settings
@@ -22,6 +22,7 @@ from jaxscm.equilibrium.critical import searched
 from jaxscm.equilibrium.following import Path, pick
 from jaxscm.equilibrium.hessian import is_minimum
 from jaxscm.model import Scenario
+from jaxscm.model.validation import require_plain_call
 from jaxscm.results.equilibrium import as_dataset, variables_of
 
 MAX_ALPHAS = 10_000
@@ -57,8 +58,7 @@ def branches(
         scm.plot.equilibrium(table)
         ```
     """
-    if is_traced((scenario, alpha)) or not is_top_level():
-        raise ValueError("branches cannot be traced; differentiate transitions or minimize.")
+    require_plain_call("branches", scenario, alpha, remedy="differentiate transitions or minimize")
     alpha = np.atleast_1d(as_floats("alpha", alpha, None, most=MAX_ALPHAS))
     if alpha.ndim > 1 or not alpha.size or alpha.min() < 0:
         raise ValueError("alpha must be a list of numbers that are 0 or more.")

@@ -9,9 +9,14 @@ from jaxscm._core import inputs
 from jaxscm._core.inputs import Verdict
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.model import MAX_UNITS, Scenario, State
-from jaxscm.model.coverage import warn_beyond_tables
-from jaxscm.model.switching import without_zero_bias, without_zeros
-from jaxscm.model.validation import check_problem, check_scenario_type, require_only
+from jaxscm.model.coverage import warn_if_too_wide
+from jaxscm.model.switching import without_zeros
+from jaxscm.model.validation import (
+    check_problem,
+    check_scenario_type,
+    require_no_bias,
+    require_only,
+)
 
 MAX_WIDTH = 10**6
 
@@ -40,7 +45,7 @@ def as_symmetric(scenario: Scenario, K: object) -> tuple[Scenario, float, Verdic
             f"The symmetric ansatz needs K = M, got K = {width} and M = {M}; T = [[1]] stands for "
             f"any common width. {general}"
         )
-    warn_beyond_tables(scenario, scenario.T)
+    warn_if_too_wide(scenario, scenario.T)
     T, u, slack = scenario.T, scenario._teacher_weights(), 1e3 * epsilon()
     for name, given, usual in (("T = I", T, np.eye(M)), ("teacher_v = 1", u, 1)):
         if inputs.is_traced(given) and inputs.concrete(given) is not None:
@@ -55,12 +60,11 @@ def as_symmetric(scenario: Scenario, K: object) -> tuple[Scenario, float, Verdic
 
 def as_general(scenario: Scenario, start: State, alpha: object) -> tuple[Scenario, Scalar, Verdict]:
     valid, (scenario, supported) = check_problem(scenario, start), as_static(scenario)
-    if without_zero_bias(start).bias is not None:
-        raise ValueError("Equilibrium does not support a bias; leave it out of the start.")
+    require_no_bias(start, "Equilibrium", "use solve for on-line learning")
     alpha = inputs.as_array("alpha", alpha, 0)
     singular = "T is singular, so the free energy has no T⁻¹; leave out the repeated teacher units."
     empty = "A unit with Q_ii = 0 has no direction to choose; give it a length."
-    warn_beyond_tables(scenario, start.Q)
+    warn_if_too_wide(scenario, start.Q)
 
     def is_regular(xp: object, T: np.ndarray) -> np.ndarray:
         return inputs.least_eigenvalue(xp, T) > epsilon() ** 0.6 * T.max()  # type: ignore[arg-type]

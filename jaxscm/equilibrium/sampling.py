@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxscm._core.compiling import Jitted
 from jaxscm._core.errors import AccuracyWarning, warn
-from jaxscm._core.inputs import as_count, as_key, as_progress, is_top_level, is_traced
+from jaxscm._core.inputs import as_count, as_key, as_progress
 from jaxscm._core.lazy import xarray
 from jaxscm._core.precision import Scalar, dtype, full_dot
 from jaxscm._core.settings import with_default_settings
@@ -23,7 +23,7 @@ from jaxscm.averages import Request, Scheme, largest_variance
 from jaxscm.equilibrium.checks import as_general
 from jaxscm.model import Scenario, State, equations, unchecked_state
 from jaxscm.model.pointwise import generalization_error
-from jaxscm.model.validation import require_small_result
+from jaxscm.model.validation import require_plain_call, require_small_result
 from jaxscm.results.equilibrium import as_dataset
 
 MAX_WEIGHTS, MAX_SAMPLES = 10**7, 10**6
@@ -70,8 +70,7 @@ def sample(
         print(scm.equilibrium.sample(scenario, start, 40, dim=200).R.mean("sample"))
         ```
     """
-    if is_traced((scenario, start, alpha, key)) or not is_top_level():
-        raise ValueError("sample cannot run under jit, vmap or grad; use a loop.")
+    require_plain_call("sample", scenario, start, alpha, key)
     (scenario, level, _), (K, M) = as_general(scenario, start, alpha), start.R.shape
     dim = as_count("dim", dim, MAX_WEIGHTS // K, K + M + 1)
     samples = as_count("samples", samples, MAX_SAMPLES)

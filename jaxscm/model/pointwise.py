@@ -10,7 +10,7 @@ from jaxscm._core.settings import with_default_settings
 from jaxscm.averages import Method, Request, Scheme, largest_variance
 from jaxscm.averages.checked import checked_average
 from jaxscm.model import equations
-from jaxscm.model.coverage import warn_beyond_tables
+from jaxscm.model.coverage import warn_if_too_wide
 from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import State
 from jaxscm.model.switching import as_computed
@@ -65,7 +65,7 @@ def generalization_error(
 def _evaluate(
     average: Callable[..., Any], scenario: Scenario, state: State, request: Request, valid: Verdict
 ) -> Any:
-    warn_beyond_tables(scenario, state.Q, state.bias)
+    warn_if_too_wide(scenario, state.Q, state.bias)
     largest = largest_variance(state.Q, scenario.T)
     return checked_average(average, (scenario, state), request, largest, valid)
 

@@ -46,6 +46,7 @@ class Spectrum(eqx.Module):
     fractions: PerBand
     teacher_power: PerBand
 
+    @with_default_settings
     def __init__(
         self,
         eigenvalues: Numbers,

@@ -23,6 +23,7 @@ from jaxscm.averages.tables import table_of
 from jaxscm.model.fields import OFF, declared
 from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import State, covariance
+from jaxscm.model.switching import without_zero_bias
 from jaxscm.model.term_checks import checked_terms
 from jaxscm.schedules.base import AbstractSchedule
 
@@ -71,6 +72,21 @@ def check_types(scenario: Scenario, state: State) -> None:
         raise ValueError(f"The state must be a jaxscm.State, got {type(state).__name__}.")
     if state.Q.ndim != 2:
         raise ValueError("The state has a batch axis; map over it with jax.vmap.")
+
+
+def require_plain_call(
+    name: str, scenario: object, *others: object, remedy: str = "use a loop"
+) -> None:
+    """For a function that works outside `jit`, `vmap` and `grad` only, and so takes no batch."""
+    if inputs.is_traced((scenario, others)) or not inputs.is_top_level():
+        raise ValueError(f"{name} cannot run under jit, vmap or grad; {remedy}.")
+    for given in (scenario, *others):
+        is_batch = isinstance(given, Scenario) and given.T.ndim != 2
+        if is_batch or (isinstance(given, State) and given.Q.ndim != 2):
+            raise ValueError(
+                f"{name} takes one {type(given).__name__}, and this one has a batch axis; call it "
+                "for each jax.tree.map(lambda x: x[i], batch) in turn."
+            )
 
 
 def check_shapes(scenario: Scenario, state: State) -> None:
@@ -175,6 +191,11 @@ def require_only(
             raise ValueError(message)
         verdicts.append(inputs.require(lambda _, x, off=field.default: x == off, message, value))
     return inputs.all_of(*verdicts)
+
+
+def require_no_bias(state: State, analysis: str, remedy: str) -> None:
+    if without_zero_bias(state).bias is not None:
+        raise ValueError(f"{analysis} does not support a bias; leave it out, or {remedy}.")
 
 
 def require_small_result(states: int, start: State) -> None:

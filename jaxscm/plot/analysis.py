@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxscm._core.inputs import Numbers, as_floats
+from jaxscm._core.settings import with_default_settings
 from jaxscm.analysis.stability import Convergence
 from jaxscm.design.derivatives import FunctionalDerivative, Sensitivity
 from jaxscm.design.optimize import Optimization
@@ -15,6 +16,7 @@ from jaxscm.plot.traces import Trace
 from jaxscm.results.result import require_single, rounding_floor
 
 
+@with_default_settings
 def sensitivity(
     result: Sensitivity, *, ax: Axes | None = None, relative: bool = False, **style: Any
 ) -> Axes:
@@ -48,6 +50,7 @@ def sensitivity(
     return with_legend(ax)
 
 
+@with_default_settings
 def functional_derivative(
     result: FunctionalDerivative, *, ax: Axes | None = None, **style: Any
 ) -> Axes:
@@ -62,6 +65,7 @@ def functional_derivative(
     return with_legend(ax)
 
 
+@with_default_settings
 def losses(result: Optimization, *, ax: Axes | None = None, **style: Any) -> Axes:
     """The loss against the step, on a log scale if it is positive and falls tenfold."""
     _require(result, Optimization, "optimize")
@@ -81,6 +85,7 @@ def _require(result: object, kind: type, maker: str) -> None:
         raise ValueError(f"Expected what jaxscm.{maker} returns, got {type(result).__name__}.")
 
 
+@with_default_settings
 def eigenvalues(
     convergence: Convergence, *, eta: Numbers | None = None, ax: Axes | None = None, **style: Any
 ) -> Axes:

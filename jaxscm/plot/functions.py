@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxscm._core.inputs import Numbers, as_floats, is_traced
+from jaxscm._core.settings import with_default_settings
 from jaxscm.activations.custom import as_activation
 from jaxscm.activations.measured import Measured
 from jaxscm.plot.axes import Axes, styled_axes, with_legend
@@ -15,6 +16,7 @@ from jaxscm.schedules.custom import Schedule, as_rate
 from jaxscm.schedules.named import NamedSchedule
 
 
+@with_default_settings
 def activation(
     functions: Any, x: Numbers | None = None, *, ax: Axes | None = None, **style: Any
 ) -> Axes:
@@ -34,6 +36,7 @@ def activation(
     return _draw(labelled, x, styled_axes(ax, "$g(x)$", "$x$"), style)
 
 
+@with_default_settings
 def schedule(
     functions: Any, alpha: Numbers | None = None, *, ax: Axes | None = None, **style: Any
 ) -> Axes:

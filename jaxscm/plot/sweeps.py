@@ -10,7 +10,6 @@ from jaxscm._core.lazy import xarray
 from jaxscm.plot.axes import Axes, styled_axes
 from jaxscm.plot.labels import parameter_label, plain_text
 from jaxscm.plot.traces import FLAWS, flaw_marker
-from jaxscm.results.sweep_table import is_sweep
 
 _LABELS = {"final_error": r"final $\epsilon_g$", "time_to_error": r"$\alpha$ at the target"}
 _FAILURES = {status: look for status, look in FLAWS.items() if status != Status.INACCURATE}
@@ -27,7 +26,7 @@ class _Map(NamedTuple):
 
 def phase_diagram(
     table: "xarray.Dataset",
-    quantity: str = "final_error",
+    quantity: str | None = None,
     *,
     x: str | None = None,
     y: str | None = None,
@@ -40,12 +39,16 @@ def phase_diagram(
     Failed points get a colour of their own, and a yellow triangle marks an inaccurate one.
 
     Args:
-        quantity: a variable with one number per point. ε_g at the last α stands in for
-            final_error if that was not kept.
+        table: a sweep, or what `analysis.plateaus` or `analysis.specialization` make of one.
+        quantity: a variable with one number per point. By default it is final_error, for which
+            ε_g at the last α stands in, or else an analysis's plateau_count or time.
         x, y: dimensions, or coordinates along them; by default those longer than 1, in order.
         log: a logarithmic scale; by default for errors and times.
         style: passed on to `pcolormesh`, or to `plot` for a line.
     """
+    if not isinstance(table, xarray.Dataset):
+        raise ValueError(f"Expected the Dataset that sweep returns, got {type(table).__name__}.")
+    quantity = quantity or _usual_quantity(table)
     values, status, names = _chosen(table, quantity, [x, y])
     log = quantity in _LABELS if log is None else log
     shown = np.where(status.values <= Status.INACCURATE, values.values, np.nan)
@@ -62,20 +65,30 @@ def phase_diagram(
     return ax
 
 
+def _usual_quantity(table: "xarray.Dataset") -> str:
+    if "final_error" in table or "eps_g" in table:
+        return "final_error"
+    return next((name for name in ("plateau_count", "time") if name in table), "final_error")
+
+
 def _chosen(
     table: "xarray.Dataset", quantity: str, given: list[str | None]
 ) -> tuple["xarray.DataArray", "xarray.DataArray", list[str]]:
-    if not is_sweep(table) or "status" not in table:
-        raise ValueError(f"Expected the Dataset that sweep returns, got {type(table).__name__}.")
+    if "status" not in table:
+        raise ValueError(
+            "This Dataset has no status, by which failed points are marked; keep it, as in "
+            f"table[[{quantity!r}, 'status']]."
+        )
     if quantity == "final_error" and quantity not in table and "eps_g" in table:
         values = table["eps_g"].isel(alpha=-1, missing_dims="ignore")
     elif quantity in table:
         values = table[quantity]
     else:
         raise unknown("variable", quantity, map(str, table.data_vars))
+    axes = [*map(str, table.dims), *(str(k) for k, x in table.coords.items() if x.ndim == 1)]
     for name in filter(None, given):
-        if name not in table.coords or table[name].ndim != 1:
-            raise unknown("axis", name, (str(k) for k, x in table.coords.items() if x.ndim == 1))
+        if name not in axes:
+            raise unknown("axis", name, axes)
     taken = [table[name].dims[0] for name in given if name]
     free = [str(dim) for dim, size in values.sizes.items() if size > 1 and dim not in taken]
     names = [name or free.pop(0) for name in given if name or free]

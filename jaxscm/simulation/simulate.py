@@ -10,15 +10,15 @@ from jaxtyping import PRNGKeyArray
 
 from jaxscm._core.draws import INPUTS
 from jaxscm._core.errors import RUNAWAY, SolveError, Status
-from jaxscm._core.inputs import Numbers, as_count, as_flag, as_key, as_progress, is_traced, unknown
+from jaxscm._core.inputs import Numbers, as_count, as_flag, as_key, as_progress, unknown
 from jaxscm._core.modules import assemble
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
 from jaxscm.model import EVOLVING, Scenario, State
-from jaxscm.model.coverage import warn_beyond_tables
+from jaxscm.model.coverage import warn_if_too_wide
 from jaxscm.model.state import PER_BAND
 from jaxscm.model.switching import as_computed
-from jaxscm.model.validation import as_times, check_problem, check_schedules
+from jaxscm.model.validation import as_times, check_problem, check_schedules, require_plain_call
 from jaxscm.results.result import Simulation, SimulationSettings
 from jaxscm.simulation.ensemble import Ensemble, workers
 
@@ -70,8 +70,7 @@ def simulate(
         print(runs.eps_g.mean(axis=0))
         ```
     """
-    if is_traced((scenario, start, alpha, key)):
-        raise ValueError("simulate cannot run under jit, vmap or grad; use `runs`, or a loop.")
+    require_plain_call("simulate", scenario, start, alpha, key, remedy="use `runs`, or a loop")
     check_problem(scenario, start)
     runs = as_count("runs", runs, MAX_RUNS)
     alpha = np.asarray(as_times(alpha, start, copies=runs)[0])
@@ -95,7 +94,7 @@ def simulate(
         record = _Record(scenario, first, runs, len(alpha))
         _follow(ensemble, record, examples.astype(int).tolist(), settings.dim, progress)
     result = assemble(Simulation, **record.results(), **given, settings=settings)
-    warn_beyond_tables(scenario, *(np.asarray(x)[record.healthy] for x in (result.Q, result.bias)))
+    warn_if_too_wide(scenario, *(np.asarray(x)[record.healthy] for x in (result.Q, result.bias)))
     if throw and not record.healthy.all():
         raise SolveError(
             f"{np.sum(~record.healthy)} of {runs} runs diverged, the first after α = "

@@ -39,12 +39,29 @@ class Stepping:
 def check_solver_and_adjoint(stepping: Stepping) -> None:
     if not isinstance(stepping.solver, diffrax.AbstractAdaptiveSolver | None):
         raise ValueError("solver must be an adaptive diffrax solver, such as diffrax.Tsit5().")
+    if stepping.solver is not None:
+        _require_a_suitable_solver(stepping.solver)
     # Solving backwards in time, as BacksolveAdjoint does, is unstable for these equations.
     usable = diffrax.RecursiveCheckpointAdjoint | diffrax.ForwardMode | diffrax.DirectAdjoint
     if not isinstance(stepping.adjoint, usable | None):
         raise ValueError(
             "adjoint must be diffrax.RecursiveCheckpointAdjoint, ForwardMode or DirectAdjoint."
         )
+
+
+def _require_a_suitable_solver(solver: Any) -> None:
+    while isinstance(solver, diffrax.AbstractWrappedSolver):
+        solver = solver.solver
+    if solver.term_structure is not diffrax.AbstractTerm:
+        reason = "is for equations that are split into parts, and these are not"
+    elif solver.order(diffrax.ODETerm(lambda t, y, args: y)) == 1:
+        reason = "is of the first order, so its errors pile up past the promised accuracy"
+    else:
+        return
+    raise ValueError(
+        f"The solver {type(solver).__name__} {reason}; use diffrax.Tsit5(), or diffrax.Kvaerno5() "
+        "for an implicit one."
+    )
 
 
 class Resumption(NamedTuple):

@@ -35,6 +35,9 @@ LoopKind = Literal["lax", "checkpointed", "bounded"]  # As Equinox and diffrax n
 
 def completed(solver: Any, rtol: Scalar, atol: Scalar, loop_kind: LoopKind) -> Any:
     """A user's solver, with the settings filled in that it leaves to the run."""
+    if isinstance(solver, diffrax.AbstractWrappedSolver):
+        inner = completed(solver.solver, rtol, atol, loop_kind)
+        return eqx.tree_at(operator.attrgetter("solver"), solver, inner)
     if isinstance(solver, diffrax.AbstractRungeKutta) and solver.scan_kind is None:
         solver = dataclasses.replace(solver, scan_kind=loop_kind)
     if not isinstance(solver, diffrax.AbstractImplicitSolver):
@@ -46,8 +49,8 @@ def completed(solver: Any, rtol: Scalar, atol: Scalar, loop_kind: LoopKind) -> A
     return solver
 
 
-def guarded(solver: diffrax.AbstractSolver, rtol: Scalar, atol: Scalar) -> diffrax.AbstractSolver:
-    if not isinstance(solver, diffrax.AbstractERK):
+def guarded(solver: Any, rtol: Scalar, atol: Scalar) -> diffrax.AbstractSolver:
+    if not issubclass(type(solver), diffrax.AbstractERK):  # `isinstance` sees through a wrapper.
         return solver
     # Only the rule below is differentiated, so the solver's own loop can be the plainest.
     return _GuardedSteps(dataclasses.replace(solver, scan_kind="lax"), rtol, atol)

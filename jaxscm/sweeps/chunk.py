@@ -16,7 +16,7 @@ from jaxscm.averages.refinement import is_doubtful, refine_each
 from jaxscm.flow.coordinates import Coordinates
 from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State
-from jaxscm.model.coverage import beyond_tables, has_tables
+from jaxscm.model.coverage import has_own_activation, too_wide
 from jaxscm.model.seeds import first_lost_seed
 from jaxscm.model.validation import are_possible, with_tables
 from jaxscm.results.sweep_table import Layout, blank
@@ -70,7 +70,7 @@ def solve_chunk(task: Task, check_wanted: Callable[[], None] = lambda: None) -> 
                 common: Any = [*map(slice, np.minimum(values.shape, variables[name].shape)[1:])]
                 variables[name][places, *common] = values[:, *common]
             found.append((SeedWarning, first_lost_seed(*batch, solved.final)))
-            found.extend(_beyond_tables(task, rows, solved))
+            found.extend(_too_wide(task, rows, solved))
             for n in np.flatnonzero(is_doubtful(solved.variables["status"], solved.errors, scheme)):
                 yield rows[n], task.parts[rows[n][0]][0].request, take(solved.errors, n)
 
@@ -84,18 +84,21 @@ def solve_chunk(task: Task, check_wanted: Callable[[], None] = lambda: None) -> 
     return Chunk(variables, {category: message for category, message in found[::-1] if message})
 
 
-def _beyond_tables(task: Task, rows: list[Row], solved: Solved) -> Iterator[tuple[Any, str | None]]:
+def _too_wide(task: Task, rows: list[Row], solved: Solved) -> Iterator[tuple[Any, str | None]]:
     """Judged by the first and the last state of each run that has ended well."""
     parts, points = np.array(rows).T
     for part in np.unique(parts).tolist():
         problems = task.parts[part][1]
-        if has_tables(problems.scenario):
+        if has_own_activation(problems.scenario):
             own = np.flatnonzero(
                 (parts == part) & (solved.variables["status"] <= Status.INACCURATE)
             )
             scenario, start = problems.at(points[own])
+            # The points' activations may differ in their numbers, and the first stands for all.
+            first = problems.at(points[parts == part][0])[0]
+            scenario = scenario._with(student=first.student, teacher=first.teacher)
             for state in (start, take(solved.final, own)):
-                yield AccuracyWarning, beyond_tables(scenario, state.Q, state.bias)
+                yield AccuracyWarning, too_wide(scenario, state.Q, state.bias)
 
 
 def _batches(

@@ -1,7 +1,7 @@
 """The points of a sweep, numbered in the order of its dimensions."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -96,6 +96,38 @@ def require_few_points(count: int) -> None:
         )
 
 
+def require_known_keys(keys: Iterable[object], scenario: Scenario, start: State) -> None:
+    for key in keys:
+        if not (isinstance(key, str) and (key in (*parameters(scenario), "start") or "." in key)):
+            paths = named_numbers(scenario, start)
+            known = [*parameters(scenario), "start", "K", "M", "seed", *paths]
+            raise unknown("key of over", key, known)
+
+
+def find_structures(sizes: dict[str, int], columns: list[Column]) -> Int[np.ndarray, " points"]:
+    """The number of each point's structure."""
+    points = np.arange(math.prod(sizes.values()))
+    found = np.zeros(len(points), np.int16)
+    for column in columns:
+        if np.ptp(column.kinds):
+            kinds = column.kinds[_values_at(sizes, column, points)]
+            combined = found.astype(int) * (column.kinds.max() + 2) + kinds
+            distinct, inverse = np.unique(combined, return_inverse=True)
+            if len(distinct) > MAX_STRUCTURES:
+                raise ValueError(
+                    f"The sweep needs over {MAX_STRUCTURES:,} compilations, one for each "
+                    "combination of activations and shapes; split it up."
+                )
+            found = inverse.astype(np.int16)
+    return found
+
+
+def _values_at(sizes: dict[str, int], column: Column, points: Points) -> Points:
+    index = dict(zip(sizes, np.unravel_index(points, [*sizes.values()]), strict=True))
+    shape = [sizes[dim] for dim in column.dims]
+    return np.ravel_multi_index([index[dim] for dim in column.dims], shape)
+
+
 class Grid:
     """Points that share a structure, which is all but their numbers, share a compiled program."""
 
@@ -106,16 +138,9 @@ class Grid:
         self.sizes, self.count = axes.sizes, math.prod(axes.sizes.values())
         require_few_points(self.count)
         self.base = jax.tree.map(np.asarray, (without_zeros(scenario), without_zero_bias(start)))
-        for key in axes.values:
-            if not (
-                isinstance(key, str) and (key in (*parameters(scenario), "start") or "." in key)
-            ):
-                paths = named_numbers(scenario, start)
-                raise unknown(
-                    "key of over", key, [*parameters(scenario), "start", "K", "M", "seed", *paths]
-                )
+        require_known_keys(axes.values, scenario, start)
         self.columns = [as_column(key, *given) for key, given in axes.values.items()]
-        self._structures = self._find_structures()
+        self._structures = find_structures(self.sizes, self.columns)
 
     def __len__(self) -> int:
         return self.count
@@ -138,30 +163,10 @@ class Grid:
 
     def describe(self, point: int) -> str:
         def one(column: Column) -> str:
-            n = int(self._values_at(column, np.array([point]))[0])
+            n = int(_values_at(self.sizes, column, np.array([point]))[0])
             return f"{column.key} = {f'value {n}' if column.labels is None else column.labels[n]}"
 
         return ", ".join(map(one, self.columns))
-
-    def _values_at(self, column: Column, points: Points) -> Points:
-        index = dict(zip(self.sizes, np.unravel_index(points, [*self.sizes.values()]), strict=True))
-        shape = [self.sizes[dim] for dim in column.dims]
-        return np.ravel_multi_index([index[dim] for dim in column.dims], shape)
-
-    def _find_structures(self) -> Int[np.ndarray, " points"]:
-        found = np.zeros(self.count, np.int16)
-        for column in self.columns:
-            if np.ptp(column.kinds):
-                kinds = column.kinds[self._values_at(column, np.arange(self.count))]
-                combined = found.astype(int) * (len(column.stacks) + 1) + kinds
-                distinct, inverse = np.unique(combined, return_inverse=True)
-                if len(distinct) > MAX_STRUCTURES:
-                    raise ValueError(
-                        f"The sweep needs over {MAX_STRUCTURES:,} compilations, one for each "
-                        "combination of activations and shapes; split it up."
-                    )
-                found = inverse.astype(np.int16)
-        return found
 
     def _batch(self, points: Points) -> tuple[Scenario, State]:
         """The points must share a structure."""
@@ -170,7 +175,7 @@ class Grid:
         )
         fields, numbers = parameters(scenario) | {"start": start}, dict[str, Any]()
         for column in self.columns:
-            values = self._values_at(column, points)
+            values = _values_at(self.sizes, column, points)
             if (kind := column.kinds[values[0]]) >= 0:
                 chosen = take(column.stacks[kind], column.rows[values])
                 (numbers if "." in column.key else fields)[column.key] = chosen

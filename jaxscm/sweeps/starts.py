@@ -11,8 +11,8 @@ from jaxscm._core.errors import warn
 from jaxscm._core.inputs import as_count, unknown
 from jaxscm.model import MAX_UNITS, Scenario, State
 from jaxscm.model.state import drawn_start
-from jaxscm.sweeps.columns import KEPT
-from jaxscm.sweeps.grid import Axes
+from jaxscm.sweeps.columns import KEPT, Column, as_column
+from jaxscm.sweeps.grid import Axes, find_structures, require_known_keys
 
 MAX_STARTS = 100_000  # Each is built on its own, which takes about a millisecond.
 _KEYS = "K", "M", "seed", "dim", "norm", "overlap"
@@ -22,10 +22,11 @@ Keys = dict[str, tuple[str, Any]]  # The dimension and the values of each.
 def add_starts(
     axes: Axes, keys: Keys, build: Callable[[dict[str, Any]], tuple[Any, State]]
 ) -> None:
-    """`build` gives T and the start from one value of each key."""
+    """`build` gives T and the start from one value of each key. `axes` must hold all other keys."""
     dims = tuple(dim for dim in axes.sizes if dim in {dim for dim, _ in keys.values()})
     if (count := math.prod(axes.sizes[dim] for dim in dims)) > MAX_STARTS:
         raise ValueError(f"The sweep has {count:,} starts, past the limit of {MAX_STARTS:,}.")
+    _require_few_structures(axes, keys)
     built = []
     for index in itertools.product(*(range(axes.sizes[dim]) for dim in dims)):
         chosen = {key: values[index[dims.index(dim)]] for key, (dim, values) in keys.items()}
@@ -35,6 +36,26 @@ def add_starts(
     for key, (dim, values) in keys.items():
         if dim != "point" and ((simple := all(map(np.isscalar, values))) or key == dim):
             axes.coordinates[key] = (dim,), np.array(values) if simple else np.arange(len(values))
+
+
+def _require_few_structures(axes: Axes, keys: Keys) -> None:
+    """Before any start is drawn, since each new shape of one compiles."""
+    columns = []
+    for key in keys.keys() & {"K", "M", "T"}:
+        dim, values = keys[key]
+        widths = [_width(key, x) for x in values]
+        kinds = np.unique(widths, return_inverse=True)[1]
+        columns.append(Column(key, (dim,), [], kinds, 0 * kinds, None))
+    if any(np.ptp(column.kinds) for column in columns):
+        columns += [as_column(key, *given) for key, given in axes.values.items()]
+        find_structures(axes.sizes, columns)
+
+
+def _width(key: str, value: Any) -> int:
+    """0 if it is left to another key."""
+    if key == "T":
+        return len(value) if isinstance(value, list | tuple) or np.ndim(value) else 0
+    return 0 if value is KEPT or value is None else as_count(key, value, MAX_UNITS)
 
 
 def with_drawn_starts(axes: Axes, scenario: Scenario, start: Any) -> State:
@@ -53,14 +74,18 @@ def with_drawn_starts(axes: Axes, scenario: Scenario, start: Any) -> State:
             scenario.replace(T=T, teacher_v=None, teacher_bias=None).T, given.pop("M", None)
         )
         drawn = drawn_start(T, **given)
-        if isinstance(start, State) and start.bias is not None:
-            return T, State(drawn.Q, drawn.R, drawn.v, start.alpha, _same(start.bias, len(drawn.Q)))
-        return T, drawn._with(alpha=start.alpha) if isinstance(start, State) else drawn
+        if not isinstance(start, State):
+            return T, drawn
+        bias = None if start.bias is None else _same(start.bias, len(drawn.Q))
+        return T, State(drawn.Q, drawn.R, drawn.v, start.alpha, bias, start.extra)
 
     if not swept:
         return build({})[1]
     taken = {key: axes.values.pop(key) for key in ("T", *swept) if key in axes.values}
-    add_starts(axes, {key: (dims[0], values) for key, (dims, values) in taken.items()}, build)
+    keys = {key: (dims[0], values) for key, (dims, values) in taken.items()}
+    first = build({key: values[0] for key, (_, values) in keys.items() if values[0] is not KEPT})[1]
+    require_known_keys(axes.values, scenario, first)
+    add_starts(axes, keys, build)
     return axes.values["start"][1][0]
 
 

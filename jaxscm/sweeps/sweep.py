@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxscm._core.errors import AccuracyWarning, SolveError, Status, warn
-from jaxscm._core.inputs import Numbers, as_count, as_flag, as_progress, is_top_level, is_traced
+from jaxscm._core.filenames import PathLike
+from jaxscm._core.inputs import Numbers, as_count, as_flag, as_progress
 from jaxscm._core.lazy import xarray
 from jaxscm._core.precision import dtype
 from jaxscm._core.settings import with_default_settings
@@ -17,7 +18,6 @@ from jaxscm._core.waiting import waiting
 from jaxscm.averages import as_method, to_text
 from jaxscm.curves.options import Options
 from jaxscm.model import Scenario, State, validation
-from jaxscm.results.atomic import PathLike
 from jaxscm.results.store import Store
 from jaxscm.results.sweep_table import Chunked, InMemory, Table, widest
 from jaxscm.solver.driver import padded
@@ -88,9 +88,9 @@ def sweep(
         print(table.eps_g.to_dataframe())
         ```
     """
+    remedy = "for slopes, give it `wrt`"
+    validation.require_plain_call("sweep", scenario, start, alpha, remedy=remedy)
     validation.check_scenario_type(scenario)
-    if not is_top_level() or is_traced((scenario, start, alpha)):
-        raise ValueError("sweep cannot run under jit, vmap or grad; for slopes, give it `wrt`.")
     chosen = as_options(options)
     workers = Workers(client)
     throw = as_flag("throw", throw)
@@ -206,8 +206,8 @@ def _report(table: "xarray.Dataset", grid: Grid, alpha: np.ndarray, throw: bool)
     rough = status == Status.INACCURATE
     if rough.any():
         warn(
-            f"The averages are INACCURATE for {which(rough)}. Their truncation_error says by how "
-            "much, and solving one of them alone names the cause.",
+            f"The curves are INACCURATE for {which(rough)}. Solving one of them alone says by how "
+            "much, and names the cause.",
             AccuracyWarning,
         )
     if throw and (failed := status > Status.INACCURATE).any():

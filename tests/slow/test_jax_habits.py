@@ -1,9 +1,12 @@
 """What JAX users ordinarily do works, or gets a message of ours that names the remedy."""
 
 import cloudpickle
+import diffrax
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
+import optax
 import pytest
 
 import jaxscm as scm
@@ -171,3 +174,61 @@ def test_strict_settings_change_nothing(name):
         for key, value in before.items():
             jax.config.update(key, value)
     np.testing.assert_array_equal(found, CALLS[name]())
+
+
+def shown(x):
+    """Its text, and all its public properties."""
+    kind = type(x)
+    names = [name for name in dir(kind) if isinstance(getattr(kind, name), property)]
+    return repr(x), *(getattr(x, name) for name in names if name[0] != "_")
+
+
+def curve():
+    return scm.solve(one("erf", noise_std=0.1), scm.State([[0.3]], [[0.1]]), np.arange(4))
+
+
+def settled():
+    point = scm.fixed_point(one("erf", weight_decay=0.1), START)
+    return *shown(point), point.perturbed(0.1)
+
+
+def final_error(eta):
+    return scm.objectives.final_log_error(scm.solve(one("erf", eta=eta), START, [2]))
+
+
+ONES = jnp.ones(())
+USES = {
+    "solve": lambda: shown(curve()),
+    "a derivative": lambda: jax.vjp(final_error, ONES)[1](ONES),
+    "sweep": CALLS["sweep"],
+    "simulate": lambda: shown(scm.simulate(*TWO, [1], dim=20, runs=2)),
+    "fixed_point": settled,
+    "convergence": lambda: shown(scm.analysis.convergence(TWO[0])),
+    "teachers": lambda: (scm.graded_teacher(2), scm.saad_solla_start(2, 2, key=0)),
+    "spectra": lambda: shown(scm.Spectrum([1, 2])),
+    "schedules": lambda: shown(scm.schedules.piecewise_linear([0, 1], [1, 2])),
+    "tables": lambda: shown(scm.activations.from_table(np.arange(5), np.arange(5) ** 2)),
+    "optimize": lambda: shown(scm.optimize(lambda x: x * x, 0.5, optax.sgd(0.1), 2)),
+    "plots": lambda: (
+        (
+            scm.plot.overview({"a": curve()}),
+            scm.plot.activation("relu"),
+            scm.plot.schedule(0.5, [0, 1]),
+        )
+        and plt.close("all")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_it_works_without_jit_and_with_transfers_forbidden(name):
+    for setting in (jax.transfer_guard("disallow_explicit"), jax.disable_jit()):
+        with setting:
+            found = USES[name]()
+        jax.tree.map(np.testing.assert_array_equal, found, USES[name]())
+
+
+@pytest.mark.parametrize("inner", [diffrax.Tsit5(), diffrax.Kvaerno3()])
+def test_a_wrapped_solver_works(inner):
+    found = scm.solve(one("erf"), START, [1], solver=diffrax.HalfSolver(inner))
+    np.testing.assert_allclose(found.R, scm.solve(one("erf"), START, [1]).R, atol=1e-7)

@@ -161,6 +161,9 @@ OPTIMIZERS = {
     },
     "polyak_sgd": optax.polyak_sgd,
     "lookahead": lambda: optax.lookahead(ADAM, 3, 0.5),
+    "lookahead in a chain": lambda: optax.chain(optax.clip(1), optax.lookahead(ADAM, 3, 0.5)),
+    "lookahead before a state": lambda: optax.chain(optax.lookahead(ADAM, 3, 0.5), optax.ema(0.1)),
+    "lookahead after a state": lambda: optax.chain(optax.trace(0.5), optax.lookahead(ADAM, 3, 0.5)),
     "MultiSteps": lambda: optax.MultiSteps(ADAM, 2),
     "sam": lambda: optax.contrib.sam(ADAM, optax.sgd(0.01)),
     "opaque sam": lambda: optax.contrib.sam(ADAM, optax.sgd(0.01), opaque_mode=True),
@@ -178,6 +181,14 @@ MIXED = {"a": 0.3, "b": np.array([0.5, 1.0, 1.5]), "n": 2}
 def test_optaxs_own_list_descends(name):
     result = scm.optimize(bowl, MIXED, OPTIMIZERS[name](), steps=4)
     assert result.loss == pytest.approx(float(bowl(result.params))) and result.loss < bowl(MIXED)
+
+
+def test_a_link_that_changes_nothing_leaves_lookahead_as_it_is():
+    plain = OPTIMIZERS["lookahead"]()
+    one, other = (
+        scm.optimize(bowl, MIXED, x, 7) for x in (plain, optax.chain(optax.clip(99), plain))
+    )
+    np.testing.assert_array_equal(one.losses, other.losses)
 
 
 def test_optimisers_that_make_no_sense_here_are_refused_by_name():

@@ -128,6 +128,42 @@ def test_rates_per_unit_as_schedules_and_in_a_sweep(tmp_path):
     assert table.eta_values.dims == ("eta", "i")
 
 
+ONE, NEAR, TIMES = ERF.replace(T=[[1]]), scm.State([[0.5]], [[0.2]]), np.linspace(0, 1000, 101)
+
+
+def assert_is_fastest(problem, target, rates):
+    row = scm.compare(["erf"], problem, NEAR, TIMES, target=target).isel(activation=0)
+    runs = (
+        scm.solve(problem.replace(eta=x), NEAR, [1000], until=target, throw=False) for x in rates
+    )
+    times = np.array([scm.objectives.time_to_error(run) for run in runs])
+    assert 0 < np.nanargmin(times) < len(rates) - 1 and row.status == 0
+    assert row.time_to_target == pytest.approx(np.nanmin(times), rel=0.02)
+    return row
+
+
+def test_compare_finds_a_best_rate_far_from_the_white_one():
+    row = assert_is_fastest(ONE.replace(inputs=scm.Spectrum([0.15, 0.05])), 1e-4, np.arange(5, 40))
+    assert row.critical_eta == pytest.approx(10 * float(scm.critical_eta(ONE)))
+    with pytest.warns(UserWarning, match="no critical_eta.*feedback"):
+        for feedback in (0.01, 1e4):
+            assert_is_fastest(
+                ONE.replace(feedback=[feedback], eta=1 / feedback),
+                1e-4,
+                np.arange(1, 4, 0.1) / feedback,
+            )
+
+
+def test_compare_finds_the_few_rates_that_noise_leaves():
+    noisy = ONE.replace(noise_std=0.3)
+    rates = np.geomspace(0.01, 0.3, 120)
+    least = min(scm.solve(noisy.replace(eta=x), NEAR, [1000]).eps_g.item() for x in rates)
+    assert_is_fastest(noisy, 1.01 * least, rates)
+    for target, time in ((0.9 * least, np.nan), (1.0, 0)):
+        row = scm.compare(["erf"], noisy, NEAR, TIMES, target=target)
+        np.testing.assert_equal([row.best_eta.item(), row.time_to_target.item()], [np.nan, time])
+
+
 def test_compare_gives_what_the_single_calls_give(tmp_path):
     task, alpha = ERF.replace(eta=0.5), np.linspace(0, 1000, 501)
     table = scm.compare({"a": "erf", "b": "linear"}, task, START, alpha, of="both", target=1e-4)

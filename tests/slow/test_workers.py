@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray
-from cases import ALPHA, START, TESTS, scenario
+from cases import ALPHA, DATA, START, TESTS, scenario
 
 import jaxscm as scm
 from jaxscm.sweeps import workers
@@ -26,7 +26,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 if sys.argv[1] == "gpu":  # The same programs, on CPU devices.
     jax.default_backend = lambda: "gpu"
 import jaxscm as scm
-from cases import ALPHA, START, scenario
+from cases import ALPHA, DATA, START, scenario
 from jaxscm._core import compiling
 
 used, compile = set(), compiling.compile_in_background
@@ -114,6 +114,14 @@ def empty_cluster():
         distributed.Client(cluster) as client,
     ):
         yield cluster, client
+
+
+def test_a_sweep_that_a_cluster_holds_is_saved(empty_cluster, tmp_path, monkeypatch):
+    empty_cluster[0].scale(1)
+    monkeypatch.setattr("jaxscm.results.blocks.AT_ONCE", 100)
+    table = scm.load(DATA / "formats" / "sweep-v1.nc")
+    scm.save(tmp_path / "a.nc", table.chunk(eta=1).persist())
+    assert scm.load(tmp_path / "a.nc").identical(table)
 
 
 def test_a_cluster_that_fills_up_later_is_waited_for_and_used(empty_cluster, monkeypatch):

@@ -1,0 +1,43 @@
+"""Where a specialised student settles if no symmetry can be assumed, from the full equations."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxscm._core.errors import RUNAWAY, Status
+from jaxscm._core.inputs import concrete
+from jaxscm.analysis.attraction import repels
+from jaxscm.analysis.iteration import Iteration, descend, relax
+from jaxscm.analysis.points import STEPS, as_system
+from jaxscm.analysis.roots import Settled, failed_if, settle
+from jaxscm.analysis.thresholds import end_of_run, specialized_start
+from jaxscm.averages import largest_variance
+from jaxscm.model import Scenario, State
+from jaxscm.model.validation import as_request
+
+RELAXING_STEPS = 1000
+
+
+def attractor(scenario: Scenario, v: Any, accuracy: dict[str, Any]) -> tuple[Settled, State]:
+    """For a student with the second layer `v`. `accuracy` holds the options of the averages."""
+    start = specialized_start(scenario, len(v))._with(v=v)
+    system, valid = as_system(scenario, start, None)
+    request = as_request(scenario, start, **accuracy)
+
+    def from_guess(iterate: Iteration, guess: State, steps: int) -> tuple[Settled, Any]:
+        variance = largest_variance(guess.Q, scenario.T)
+        settled, _ = settle(iterate, system, system.pack(guess), request, variance, steps, valid)
+        return settled, repels(*jax.lax.stop_gradient((system, settled)))
+
+    if len(v) <= len(scenario.T):
+        settled, is_saddle = from_guess(relax, start, RELAXING_STEPS)
+    else:
+        # Spare units fade or merge ever more slowly, and a root finder takes that last part best.
+        end = end_of_run(scenario, start, **accuracy)
+        settled, is_saddle = from_guess(descend, end, STEPS)
+        settled = failed_if(~(end.Q.max() < RUNAWAY / 10), Status.DIVERGED, settled)
+        if concrete(is_saddle | (settled.status == Status.MAX_STEPS)):
+            settled, is_saddle = from_guess(relax, end, RELAXING_STEPS)
+    settled = failed_if(jnp.asarray(is_saddle), Status.MAX_STEPS, settled)
+    return settled, system.unpack(settled.z)
