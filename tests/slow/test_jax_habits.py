@@ -40,8 +40,13 @@ UNSAFE = {
 }
 
 
+@pytest.mark.parametrize("size", [0.6, 1.0])
 @pytest.mark.parametrize("name", UNSAFE)
-def test_nan_in_an_unused_branch_spoils_no_gradient(name):
+def test_nan_in_an_unused_branch_spoils_no_gradient(name, size, request):
+    if (name, size) == ("overflow", 0.6):
+        reason = "At x = 7.08 each operation's slope is finite, but their product overflows."
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+
     def slopes(g):
         def mean(c, std):
             """Of g g′, as far out as the averages look."""
@@ -54,7 +59,7 @@ def test_nan_in_an_unused_branch_spoils_no_gradient(name):
             problem = one(scm.Activation(lambda x: g(x, c), kinks=[0]))
             return scm.rates(problem, scm.State([[Q]], [[0.1]]), resolution=256).R[0, 0]
 
-        return jax.jit(jax.grad(rate if name == "log" else mean, (0, 1)))(1.5, 1.0)
+        return jax.jit(jax.grad(rate if name == "log" else mean, (0, 1)))(1.5, size)
 
     unsafe, safe = map(slopes, UNSAFE[name])
     np.testing.assert_allclose(unsafe, safe, rtol=1e-9, equal_nan=False)
