@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, Inexact, PyTree
 
-from jaxscm._core.batching import in_turn
+from jaxscm._core.batching import in_one_kernel, in_turn
 from jaxscm._core.differentiation import spoiled_unless
 from jaxscm._core.precision import epsilon, full_dot
 from jaxscm._core.settings import with_default_settings
@@ -78,20 +78,32 @@ def _whitening_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     return result, (full_dot(root, lower), -full_dot(lower, inverse))
 
 
-def inverses(matrices: Inexact[Array, "n n *batch"]) -> Inexact[Array, "n n *batch"]:
-    """Of matrices that need no pivoting. Small ones are quicker all at once than in LAPACK."""
-    size = len(matrices)
-    if size > _FEW_ROWS:
-        stack = jnp.moveaxis(matrices.reshape(size, size, -1), -1, 0)
-        return jnp.moveaxis(jax.vmap(_inverse)(stack), 0, -1).reshape(matrices.shape)
+def inverses(matrices: Inexact[Array, "..."], axis: int) -> Inexact[Array, "..."]:
+    """Of matrices that need no pivoting, whose rows are on `axis` and columns on the next axis.
 
-    def eliminate(n: Array, A: Array) -> Array:
+    Small ones are quicker all at once than in LAPACK, which a single kernel cannot call.
+    """
+    size = matrices.shape[axis]
+    if size > _FEW_ROWS and not in_one_kernel.value:
+        last = jnp.moveaxis(matrices, (axis, axis + 1), (-2, -1))
+        found = jax.vmap(_inverse)(last.reshape(-1, size, size)).reshape(last.shape)
+        return jnp.moveaxis(found, (-2, -1), (axis, axis + 1))
+    rows, columns = np.indices(matrices.shape, sparse=True)[axis : axis + 2]
+
+    def parts(A: Array, n: Array) -> tuple[Array, Array]:
+        row = jax.lax.dynamic_index_in_dim(A, n, axis)
+        column = jax.lax.dynamic_index_in_dim(A, n, axis + 1)
+        pivot = jax.lax.dynamic_index_in_dim(row, n, axis + 1)
+        return jnp.where(columns == n, 1, row) * (1 / pivot), column
+
+    def eliminate(n: Array, last: tuple[Array, ...]) -> tuple[Array, ...]:
         """One step of Gauss and Jordan's method, in place."""
-        is_pivot = (jnp.arange(size) == n).reshape(-1, *[1] * (A.ndim - 2))
-        row = jnp.where(is_pivot, 1, A[n]) / A[n, n]
-        return jnp.where(is_pivot[:, None], row, jnp.where(is_pivot, 0, A) - A[:, n, None] * row)
+        A, row, column = last
+        A = jnp.where(rows == n, row, jnp.where(columns == n, 0, A) - column * row)
+        # Handing these on keeps XLA from computing them anew for each entry.
+        return A, *parts(A, n + 1)
 
-    return jax.lax.fori_loop(0, size, eliminate, matrices)
+    return jax.lax.fori_loop(0, size, eliminate, (matrices, *parts(matrices, jnp.array(0))))[0]
 
 
 def _inverse(matrix: Matrix) -> Matrix:

@@ -10,7 +10,7 @@ from jaxscm.averages.closed_forms import closed_form
 from jaxscm.averages.hermite import Series
 from jaxscm.averages.pair import PairMethod
 from jaxscm.averages.quadrature import SplitQuadrature
-from jaxscm.averages.quartic.choice import AnyI4, finer
+from jaxscm.averages.quartic.choice import AnyI4, coarser, finer
 
 # For a run that has no second try, and for slopes, whose errors no estimate sees.
 UNCHECKED_CAUTION = 5.0
@@ -50,6 +50,9 @@ class Scheme:
         """None if there is no such term, or if it is exact."""
         term = finer(self.eta_term)
         return None if term is None else replace(self, eta_term=term)
+
+    def with_coarser_eta_term(self) -> "Scheme":
+        return replace(self, eta_term=coarser(self.eta_term))
 
     def without_eta_term(self) -> "Scheme":
         """The η² term, if there is one, then takes g′ g′ and Δ² to be independent."""

@@ -6,35 +6,34 @@ So x_c = (σ − D_c)⁻¹ (r_c + U_c x_head), which leaves a system as small as
 complement.
 """
 
+import dataclasses
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Inexact
+from jaxtyping import Array, Float, Inexact
 
 from jaxscm._core.linalg import inverses
-from jaxscm._core.precision import FULL
+from jaxscm._core.precision import FULL, Scalar
 from jaxscm.flow.coordinates import Coordinates, Rows
+from jaxscm.flow.jacobians import Jacobian, Resolvent
 
 
-class BandedResolvent(eqx.Module):
-    """For several shifts σ. A band has m numbers, and the head has n; the first m are its sums."""
+@dataclasses.dataclass(frozen=True)
+class BandedJacobian(Jacobian):
+    """A band has m numbers, and the head has n; the first m of those are the bands' sums."""
 
-    coordinates: Coordinates = eqx.field(static=True)
-    shifts: Inexact[Array, " shifts"]
-    blocks: Inexact[Array, "m m shifts bands"]  # (σ − D_c)⁻¹
-    coupling: Inexact[Array, "m n shifts bands"]  # (σ − D_c)⁻¹ U_c
-    head: Inexact[Array, "n n shifts"]  # The inverse of the Schur complement.
+    coordinates: Coordinates
+    head: Float[Array, "n n"]  # The head's rates by the head.
+    coupling: Float[Array, "m n bands"]  # U_c
+    blocks: Float[Array, "m m bands"]  # D_c
 
     @classmethod
     def of(
-        cls, rates: Callable[[Rows, Rows], Rows], coordinates: Coordinates, y: Rows, shifts: Array
-    ) -> "BandedResolvent":
+        cls, rates: Callable[[Rows, Rows], Rows], coordinates: Coordinates, y: Rows
+    ) -> "BandedJacobian":
         """At y. `rates` takes the columns of the head, and those of the bands."""
         head, bands = coordinates.by_band(y)
-        m = len(bands)
-        n = len(head)
 
         def split_rates(head: Array, bands: Array) -> tuple[Array, Array]:
             return coordinates.by_band(rates(*coordinates.by_unit(head, bands)))
@@ -47,24 +46,33 @@ class BandedResolvent(eqx.Module):
             same = jnp.broadcast_to(change[:, None], bands.shape)
             return jax.jvp(lambda x: split_rates(head, x)[1], [bands], [same])[1]
 
-        H, U = jax.vmap(by_head, out_axes=1)(jnp.eye(n))
-        D = jax.vmap(by_bands, out_axes=1)(jnp.eye(m))
-        blocks = inverses(jnp.eye(m)[..., None, None] * shifts[:, None] - D[:, :, None])
-        coupling = _product(blocks, U[:, :, None])
-        # The sums' rates are the sums of the bands' rates, so their rows need no D_c.
-        rows = jnp.concatenate([shifts * coupling.sum(axis=-1), H[m:, :, None] + 0 * shifts])
-        complement = jnp.eye(n)[..., None] * shifts - rows
-        return cls(coordinates, shifts, blocks, coupling, inverses(complement))
+        H, U = jax.vmap(by_head, out_axes=1)(jnp.eye(len(head)))
+        return cls(coordinates, H, U, jax.vmap(by_bands, out_axes=1)(jnp.eye(len(bands))))
 
-    def solve(self, r: Inexact[Array, "shifts K columns"]) -> Inexact[Array, "shifts K columns"]:
+    def resolvent(self, shifts: Inexact[Array, " shifts"]) -> Resolvent:
         m = len(self.blocks)
-        head, bands = jax.vmap(self.coordinates.by_band, out_axes=1)(r)
-        alone = _product(self.blocks, bands[:, None])[:, 0]
-        sums = self.shifts * alone.sum(axis=-1) - bands.sum(axis=-1)
-        head = _product(self.head, jnp.concatenate([head[:m] + sums, head[m:]])[:, None])
-        bands = alone + _product(self.coupling, head[..., None])[:, 0]
-        columns = jax.vmap(self.coordinates.by_unit, in_axes=1)(head[:, 0], bands)
-        return jnp.concatenate(columns, axis=-1)
+        n = len(self.head)
+        shifted = jnp.eye(m)[..., None, None] * shifts[:, None] - self.blocks[:, :, None]
+        blocks = inverses(shifted, axis=0)
+        coupling = _product(blocks, self.coupling[:, :, None])
+        # The sums' rates are the sums of the bands' rates, so their rows need no D_c.
+        others = jnp.broadcast_to(self.head[m:, :, None], (n - m, n, len(shifts)))
+        rows = jnp.concatenate([shifts * coupling.sum(axis=-1), others])
+        complement = inverses(jnp.eye(n)[..., None] * shifts - rows, axis=0)
+
+        def solve(r: Inexact[Array, "shifts K columns"]) -> Inexact[Array, "shifts K columns"]:
+            head, bands = jax.vmap(self.coordinates.by_band, out_axes=1)(r)
+            alone = _product(blocks, bands[:, None])[:, 0]
+            sums = shifts * alone.sum(axis=-1) - bands.sum(axis=-1)
+            head = _product(complement, jnp.concatenate([head[:m] + sums, head[m:]])[:, None])
+            bands = alone + _product(coupling, head[..., None])[:, 0]
+            columns = jax.vmap(self.coordinates.by_unit, in_axes=1)(head[:, 0], bands)
+            return jnp.concatenate(columns, axis=-1)
+
+        return solve
+
+    def norm(self) -> Scalar:
+        return jnp.abs(self.head).sum(axis=1).max() + jnp.abs(self.blocks).sum(axis=1).max()
 
 
 def _product(a: Inexact[Array, "i j ..."], b: Inexact[Array, "j k ..."]) -> Array:

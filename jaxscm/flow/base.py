@@ -1,41 +1,34 @@
 """The seam between a model and the solver: dy/dt = f(t, y) for one array y.
 
-A flow owns the layout of y, its rates, the scale on which its errors count, and the resolvent of
-its Jacobian. A new one defines `begun`, `rates` and `measure`. All else has a default that suits a
+A flow owns the layout of y, its rates, the scale on which its errors count, and the form of its
+Jacobian. A new one defines `begun`, `rates` and `measure`. All else has a default that suits a
 small system with exact rates, and numbers of order one.
 """
 
 import abc
+import functools
 import math
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Inexact, Int, PyTree
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxscm._core.linalg import inverses
-from jaxscm._core.precision import FULL, Scalar, epsilon
+from jaxscm._core.batching import bounded_vmap
+from jaxscm._core.lanes import in_lanes
+from jaxscm._core.precision import Scalar, epsilon
+from jaxscm.flow.jacobians import DenseJacobian, Jacobian, KrylovJacobian, Twins
 from jaxscm.schedules.base import AbstractSchedule
 
 Y = Float[Array, "*y"]  # One array, since a solver pays for each leaf.
 Slow = Float[Array, "*slow"]
 Named = dict[str, PyTree]  # Arrays in built-in containers, which a trace on disk can hold.
+SlowNear = Callable[[Float[Array, "*saved"]], Slow]  # The slow part, from the saved part of y.
 
-
-class Resolvent(Protocol):
-    """(σ − J)⁻¹ for the Jacobian J = ∂f/∂y and a few shifts σ. It needs no derivative."""
-
-    def solve(self, r: Inexact[Array, "shifts *y"]) -> Inexact[Array, "shifts *y"]:
-        """The x with (σ − J) x = r, for each shift."""
-
-
-class DenseResolvent(NamedTuple):
-    matrices: Inexact[Array, "n n shifts"]
-
-    def solve(self, r: Inexact[Array, "shifts *y"]) -> Inexact[Array, "shifts *y"]:
-        vectors = r.reshape(len(r), -1)
-        return jnp.einsum("ijs,sj->si", self.matrices, vectors, precision=FULL).reshape(r.shape)
+MOST_DENSE = 256  # Past so many unknowns, a matrix costs more to invert than GMRES does.
 
 
 class Evidence(NamedTuple):
@@ -61,7 +54,8 @@ class Flow(eqx.Module):
     def begun(self, differentiated: bool) -> tuple[Self, Scalar, Y]:
         """The flow with all that a run computes only once, and the run's first t and y.
 
-        The solver calls the methods that take a y only on this result.
+        The solver calls the methods that take a y only on this result. Implicit steps need the
+        slope of a slow part, so for them the flow counts as `differentiated`.
         """
 
     @abc.abstractmethod
@@ -76,23 +70,36 @@ class Flow(eqx.Module):
         """Enough for the Jacobian's largest features, and perhaps quicker to differentiate."""
         return self.rates(t, y, slow)
 
-    def resolvent(self, t: Scalar, y: Y, slow: Slow | None, shifts: Array) -> Resolvent:
-        jacobian = jax.jacfwd(self.rates, argnums=1)(t, y, slow).reshape(y.size, y.size)
-        return DenseResolvent(inverses(jnp.eye(y.size)[..., None] * shifts - jacobian[..., None]))
+    def jacobian(self, t: Scalar, y: Y, slow: SlowNear | None) -> Jacobian:
+        def rates(flow: Flow, t: Scalar, y: Y) -> Y:
+            return flow.rates(t, y, None if slow is None else slow(flow.saved(y)))
+
+        def product(flow: Flow, t: Scalar, y: Y, direction: Y) -> Y:
+            return jax.jvp(lambda y: rates(flow, t, y), [y], [direction])[1]
+
+        twins = self.twins(y)
+        if len(twins.kept) > MOST_DENSE:
+            return KrylovJacobian(jax.linearize(lambda y: rates(self, t, y), y)[1])
+        along = functools.partial(in_lanes(product), self, t, y)
+        columns = bounded_vmap(along, 4 * self.size)(twins.directions())
+        return DenseJacobian(columns.reshape(len(columns), -1)[:, twins.kept], twins)
+
+    def twins(self, y: Y) -> Twins:
+        """Of y, or of its saved part."""
+        return Twins.of(np.arange(y.size).reshape(y.shape))
 
     def speed(self, t: Scalar) -> Scalar:
         """The order of magnitude of the fastest rate of relaxation."""
         return jnp.ones(())
 
+    def fastest_rate(self, t: Scalar) -> Scalar:
+        """The same with room for how that rate may rise, from a flow that has not begun."""
+        return self.speed(t)
+
     @property
     def schedules(self) -> list[AbstractSchedule]:
         """The functions of time at whose jumps a step must end."""
         return []
-
-    @property
-    def is_stiff(self) -> bool:
-        """Whether implicit steps pay."""
-        return False
 
     @property
     def may_hide_features(self) -> bool:
@@ -111,8 +118,12 @@ class Flow(eqx.Module):
         return None
 
     def slow(self, t: Scalar, y: Y) -> tuple[Slow, Float[Array, "guesses *slow"]]:
-        """The slow part, and signed guesses at how far it is off."""
+        """The slow part, and signed guesses at how far it is off. y may be its saved part alone."""
         raise NotImplementedError
+
+    def rough_slow(self, t: Scalar, y: Y) -> Slow:
+        """Enough for two digits of its slope."""
+        return self.slow(t, y)[0]
 
     def slow_tolerance(self, rtol: Scalar) -> Scalar:
         """The error that the slow part may add to y between two of its samples."""
@@ -197,6 +208,12 @@ class Flow(eqx.Module):
     def work(self) -> int:
         """Roughly how many numbers one evaluation of the rates computes."""
         return self.size
+
+    @property
+    def implicit_cost(self) -> int:
+        """Roughly how many explicit steps cost as much as an implicit one."""
+        is_slow = self.blank_slow() is not None
+        return self.saved_size if is_slow else min(self.saved_size, MOST_DENSE)
 
     @property
     def is_small(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxscm._core.batching import bounded_vmap, leading_vmap
@@ -24,9 +25,10 @@ from jaxscm.averages.network import NetworkAverages
 from jaxscm.averages.quadrature import SplitQuadrature
 from jaxscm.averages.quartic.base import Estimate
 from jaxscm.flow.audit import errors_along
-from jaxscm.flow.banded import BandedResolvent
-from jaxscm.flow.base import Evidence, Flow, Named, Resolvent, Slow
+from jaxscm.flow.banded import BandedJacobian
+from jaxscm.flow.base import Evidence, Flow, Named, Slow, SlowNear
 from jaxscm.flow.coordinates import Coordinates, Rows
+from jaxscm.flow.jacobians import Jacobian, Twins
 from jaxscm.model import EVOLVING, Scenario, State, covariance, equations, symmetric
 from jaxscm.model.state import is_unreal
 from jaxscm.model.validation import with_tables
@@ -41,7 +43,7 @@ _DIFFERENTIATED_TAIL = 50
 # The same for two units' difference. It grows logistically, so a part δ of it moves y by δ/4.
 _DIFFERENCE = 4
 _USUAL_SIZE = 5
-_MOST_IMPLICIT_WORK = 3e9  # Bands × (a band's size)³, as for 100 bands and K = M = 12.
+_MOST_BANDED_WORK = 3e9  # Bands × (a band's size)³, as for 100 bands and K = M = 12.
 
 
 class NetworkFlow(Flow):
@@ -86,21 +88,33 @@ class NetworkFlow(Flow):
     def measure(self, t: Scalar, y: Rows) -> Scalar:
         return equations.eps_g(self.scenario, self.averages, self.state(t, y))
 
-    def resolvent(self, t: Scalar, y: Rows, slow: Slow | None, shifts: Array) -> Resolvent:
-        if not self.coordinates.bands:
-            return super().resolvent(t, y, slow, shifts)
+    def jacobian(self, t: Scalar, y: Rows, slow: SlowNear | None) -> Jacobian:
+        if not 0 < self.coordinates.bands * self.coordinates.band_size**3 <= _MOST_BANDED_WORK:
+            return super().jacobian(t, y, slow)
 
         def rates(head: Rows, bands: Rows) -> Rows:
             state = self.state(t, head)._with(**self.coordinates.band_parts(bands))
             # A sphere keeps the lengths that it has at y. So no band's rates depend on another's.
             near = self.state(t, y)
-            found = equations.derivatives(self.scenario, self.averages, state, slow, near)
+            excess = None if slow is None else slow(head)
+            found = equations.derivatives(self.scenario, self.averages, state, excess, near)
             return self.coordinates.pack(found)
 
-        return BandedResolvent.of(rates, self.coordinates, y, shifts)
+        return BandedJacobian.of(rates, self.coordinates, y)
+
+    def twins(self, y: Rows) -> Twins:
+        labels = np.arange(y.size).reshape(y.shape)
+        Q = labels[:, : len(y)]
+        labels[:, : len(y)] = np.minimum(Q, Q.T)
+        return Twins.of(labels)
 
     def speed(self, t: Scalar) -> Scalar:
         return self.coordinates.K * jnp.abs(jnp.add(*self.scenario._speeds(t)))
+
+    def fastest_rate(self, t: Scalar) -> Scalar:
+        """The rates grow with the square of the second layer, which may reach the teacher's."""
+        weights = jnp.abs(self.scenario._signed_weights(self.start.v))
+        return self.speed(t) * jnp.maximum(weights.max(), 1) ** 2
 
     @property
     def schedules(self) -> list[AbstractSchedule]:
@@ -109,11 +123,6 @@ class NetworkFlow(Flow):
     @property
     def _has_own_schedule(self) -> bool:
         return any(isinstance(x, Schedule) for x in self.schedules)
-
-    @property
-    def is_stiff(self) -> bool:
-        """A band relaxes at a rate in proportion to its eigenvalue, so a spectrum is stiff."""
-        return 0 < self.coordinates.bands * self.coordinates.band_size**3 <= _MOST_IMPLICIT_WORK
 
     @property
     def may_hide_features(self) -> bool:
@@ -146,19 +155,16 @@ class NetworkFlow(Flow):
         weights = self.scenario._signed_weights(state.v)
         return self.averages.excess(C, weights, state.bias, self.scenario._at(t)._mask_variance())
 
+    def rough_slow(self, t: Scalar, y: Rows) -> Slow:
+        scheme = self.scheme.with_coarser_eta_term()
+        averages = equations.averages_for(self.scenario, scheme)
+        return self.changed(scheme=scheme, averages=averages).slow(t, y).value
+
     def slow_tolerance(self, rtol: Scalar) -> Scalar:
         """It follows the promise, so that a loose rtol cannot spoil the η² term."""
         matching = jnp.clip(self.scheme.promise / PROMISE_OVER_RTOL, jnp.minimum(1e-9, rtol), rtol)
         least_caution = UNCHECKED_CAUTION if self.scheme.differentiated else 1
         return _SLOW_TOLERANCE * matching / jnp.maximum(self.scheme.caution, least_caution)
-
-    def slow_time(self, t: Scalar, y: Rows) -> Scalar:
-        usual = super().slow_time(t, y)
-        if not self.coordinates.bands:
-            return usual
-        # That is the time of the fastest band, which late in a run has long come to rest.
-        is_late = self.measure(t, y) < 1e8 * self.rounding(y)
-        return jnp.maximum(usual, 0.03 * t * is_late)
 
     @property
     def slow_lag(self) -> float:

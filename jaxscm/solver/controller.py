@@ -4,7 +4,7 @@ The usual controller scales a step h by (tolerance/error)^(1/order) (Hairer, Nø
 1993, section II.4). On a plateau and near the learned state the error is tiny, so it lets h grow
 until the fastest mode, with the decay rate ρ, is on the edge of stability. Q and R still look fine,
 but that mode then neither decays nor grows, which ruins gradients and the tail of ε_g. So this
-controller also keeps hρ below 70% of the solver's limit, with ρ from `jacobian.py`.
+controller also keeps hρ below 70% of the solver's limit, with ρ from `stiffness.py`.
 
 That is one of several limits, each with a reason of its own. `_limits` lists them, and the shortest
 counts. The controller is never differentiated.
@@ -23,11 +23,13 @@ from jaxtyping import Array, ArrayLike, Bool
 
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.base import Y
-from jaxscm.solver.jacobian import Stiffness
+from jaxscm.solver.arguments import Arguments, StepReport
+from jaxscm.solver.handover import Handover
 from jaxscm.solver.jumps import Approach
-from jaxscm.solver.multirate import Arguments, first_interval
+from jaxscm.solver.multirate import first_interval
 from jaxscm.solver.record import Attempt, RunRecord
 from jaxscm.solver.stepper import NORM
+from jaxscm.solver.stiffness import Stiffness
 
 # The measure may be far below the tolerance, so a step's error is also kept below this part of it.
 _TAIL = 3e-3
@@ -35,7 +37,7 @@ _TAIL = 3e-3
 # the solver.
 _SLOW_REACH = 0.75
 _SLOW_GROWTH = 0.08
-_IMPLICIT_GROWTH = 0.15
+_IMPLICIT_GROWTH = 0.4
 
 
 class ControllerState(NamedTuple):
@@ -43,6 +45,7 @@ class ControllerState(NamedTuple):
     stiffness: Stiffness
     approach: Approach | None
     record: RunRecord
+    last_jump: Scalar  # Or the beginning of the run.
 
 
 @functools.cache
@@ -67,6 +70,7 @@ class Decision(NamedTuple):
     end: Scalar
     jumped: Bool[Array, ""] | bool  # Whether a jump of the rates lies before that step.
     is_lost: Bool[Array, ""]  # Whether the run cannot go on.
+    is_stiff: Bool[Array, ""] | bool  # Whether implicit steps should take over.
     state: ControllerState
 
 
@@ -80,8 +84,9 @@ class StableController(eqx.Module):
     largest: Scalar  # Of any entry of y.
     longest: Scalar | None  # Of any step.
     slow_tolerance: Scalar
+    handover: Handover | None  # None if no implicit steps can follow.
     reach: float | None = eqx.field(static=True)  # None for an implicit solver.
-    has_resolvent: bool = eqx.field(static=True)  # Whether the solver is `Radau5`.
+    is_radau: bool = eqx.field(static=True)
     controls_tail: bool = eqx.field(static=True)
 
     def _error_control(self, slack: ArrayLike = 0) -> Any:
@@ -93,7 +98,7 @@ class StableController(eqx.Module):
         end, control = self._error_control().init(None, t, None, y, self.first_step, None, None, 1)
         end, approach = field.shorten(t, end)
         record = RunRecord.beginning(field, t, y)
-        return end, ControllerState(control, Stiffness.unknown(y), approach, record)
+        return end, ControllerState(control, Stiffness.unknown(y), approach, record, self.beginning)
 
     def decide(
         self,
@@ -102,47 +107,58 @@ class StableController(eqx.Module):
         t1: Scalar,
         y0: Y,
         y1: Y,
-        estimate: Any,
+        report: StepReport,
         error_order: float,
         state: ControllerState,
     ) -> Decision:
-        """`estimate` is the step's error, or a `StepReport` if a part of the rates is slow."""
-        control, stiffness, approach, record = state
-        report = None if field.history is None else estimate
-        error = estimate if report is None else report.error
+        control, stiffness, approach, record, last_jump = state
         size = y0
         if record.propagated is not None and self.controls_tail:
             # An entry keeps the slow part's error from when it was largest; rtol applies to that.
             size = record.propagated.peak
         kept, start, end, jumped, control, _ = self._error_control(
             record.chatter.slack
-        ).adapt_step_size(t0, t1, size, y1, None, error, error_order, control)
+        ).adapt_step_size(t0, t1, size, y1, None, report.error, error_order, control)
         # After a step that has overflowed, the error over the tolerance is ∞/∞.
         length = jax.lax.stop_gradient(jnp.where(jnp.isnan(end), (t1 - t0) / 5, end - start))
         if approach is not None:
             start, length, jumped = approach.cross(start, length, kept)
             stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
+            last_jump = jnp.where(jumped, jax.lax.stop_gradient(start), last_jump)
 
         moved = field, t0, t1, y0, kept, start, jnp.where(kept, y1, y0)
-        step = Attempt(*jax.lax.stop_gradient(moved), jumped, error, error_order, report)
-        is_explicit = self.reach is not None
-        record, stiffness = record.after(step, stiffness, is_explicit, self.has_resolvent)
-        if is_explicit and report is None:
+        step = Attempt(*jax.lax.stop_gradient(moved), jumped, error_order, report)
+        record, stiffness = record.after(step, stiffness)
+        if self.reach is not None and field.history is None:
             stiffness = stiffness.after(step.field.flow, step.field.inside(step.t), step.y)
-        length = functools.reduce(jnp.minimum, self._limits(step, stiffness.radius), length)
+        is_stiff = self._is_stiff(step, length, stiffness.radius, last_jump)
+        length = functools.reduce(jnp.minimum, self._limits(step, stiffness.radius, last_jump), length)
 
         end, approach = field.shorten(start, start + length)
-        state = ControllerState(control, stiffness, approach, record)
-        return Decision(kept, start, end, jumped, self._is_lost(step, length), state)
+        state = ControllerState(control, stiffness, approach, record, last_jump)
+        return Decision(kept, start, end, jumped, self._is_lost(step, length), is_stiff, state)
 
-    def _limits(self, step: Attempt, radius: Scalar) -> Iterator[Scalar]:
+    def _is_stiff(
+        self, step: Attempt, accurate: Scalar, radius: Scalar, last_jump: Scalar
+    ) -> Bool[Array, ""] | bool:
+        """`accurate` is the next step's length as far as its error goes."""
+        if self.handover is None:
+            return False
+        stable = self._for_stability(step, radius)
+        # Another limit may keep the step so short that the error control cannot propose as much.
+        is_quiet = accurate > jnp.minimum(1.5 * stable, 5 * (step.t1 - step.t0))
+        return step.kept & is_quiet & self.handover.is_due(last_jump, step.t, stable)
+
+    def _limits(self, step: Attempt, radius: Scalar, last_jump: Scalar) -> Iterator[Scalar]:
         """The longest next step, for each reason that applies. `radius` is the Jacobian's."""
         if self.longest is not None:
             yield self.longest
-        if step.report is not None:
+        if step.field.history is not None:
             yield self._while_the_slow_part_holds(step)
-        if self.has_resolvent and step.field.differentiated:
-            yield self._for_implicit_derivatives(step)
+        if self.is_radau:
+            yield jnp.asarray(step.report.longest)  # So that a growing mode is followed.
+        if self.is_radau and step.field.differentiated:
+            yield self._for_implicit_derivatives(step, last_jump)
         if self.reach is not None:
             # At a kinked unit of zero norm the radius is infinite, though the run goes on.
             shortest = 16 * epsilon() * (step.t + self.first_step)
@@ -153,14 +169,13 @@ class StableController(eqx.Module):
 
     def _while_the_slow_part_holds(self, step: Attempt) -> Scalar:
         """As far as its samples can be extrapolated. After a jump there is only one."""
-        assert step.report is not None
         anew = first_interval(self.slow_tolerance, step.field, step.t)
         longest = jnp.where(step.jumped, anew, step.report.longest)
         return jnp.where(jnp.isnan(longest), jnp.inf, longest)
 
     def _for_stability(self, step: Attempt, radius: Scalar) -> Scalar:
         assert self.reach is not None
-        if step.report is not None and step.field.differentiated:
+        if step.field.history is not None and step.field.differentiated:
             return min(self.reach, _SLOW_REACH * step.field.flow.slow_lag) / radius
         return self.reach / radius
 
@@ -170,19 +185,20 @@ class StableController(eqx.Module):
         Steps that grow with the time elapsed follow each mode for as long as it matters.
         """
         growth = 3 * self.rtol ** (1 / step.error_order)
-        if step.report is not None and step.field.differentiated:
+        if step.field.history is not None and step.field.differentiated:
             growth = jnp.minimum(growth, _SLOW_GROWTH)
         return growth * (step.t - self.beginning + 3 / radius)
 
-    def _for_implicit_derivatives(self, step: Attempt) -> Scalar:
-        """The same where no radius is known."""
-        return _IMPLICIT_GROWTH * (step.t - self.beginning) + self.first_step
+    def _for_implicit_derivatives(self, step: Attempt, last_jump: Scalar) -> Scalar:
+        """The same for implicit steps, where a jump of the rates stirs the derivatives anew."""
+        first = jnp.maximum(self.first_step, 1e3 * epsilon() * step.t)
+        return _IMPLICIT_GROWTH * (step.t - last_jump) + first
 
     def _for_the_tail(self, step: Attempt, radius: Scalar) -> Scalar:
         """Keeps the error small beside the measure, however far that has fallen."""
         allowed = _TAIL * step.field.flow.measure(step.t, step.y)
         allowed += 4 * epsilon() * jnp.abs(step.y).max()
-        factor = (allowed / jnp.abs(step.error).max()) ** (1 / step.error_order)
+        factor = (allowed / jnp.abs(step.report.error).max()) ** (1 / step.error_order)
         # Rounding in the rates can pass for an error, so this limit stops at 2/radius.
         longest = jnp.fmax((step.t1 - step.t0) * factor, 2 / radius)
         return jnp.where(radius > 0, jax.lax.stop_gradient(longest), jnp.inf)

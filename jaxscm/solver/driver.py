@@ -5,6 +5,8 @@ run goes in slices of about a second, between which it can report and Ctrl-C can
 """
 
 import collections
+import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -22,9 +24,10 @@ from jaxscm._core.errors import Status
 from jaxscm._core.inputs import is_top_level, is_traced
 from jaxscm._core.precision import dtype
 from jaxscm.flow.base import Named
+from jaxscm.solver.handover import may_be_long
 from jaxscm.solver.integration import Trajectory, fits_one_kernel, integrate
 from jaxscm.solver.loop import paused_size
-from jaxscm.solver.options import Job, Resumption
+from jaxscm.solver.options import Job, Phase, Resumption
 
 Found = TypeVar("Found")
 
@@ -66,6 +69,8 @@ def run(job: Job) -> Iterator[Trajectory]:
         least = _FREE_NUMBERS // numbers if is_eager else 1
         job = replace(job, times=padded(np.asarray(times), numbers, least))
     if not is_eager:
+        if job.stepping.solver is not None or not may_be_long(job.flow, times):
+            job = replace(job, phases=(Phase.EXPLICIT,))
         whole = _nested(job, job.stepping.adjoint is None and is_in_forward_mode(job))
         yield whole._replace(over_time=_unpadded(whole.over_time, jnp.asarray(times)))
         return
@@ -74,32 +79,53 @@ def run(job: Job) -> Iterator[Trajectory]:
         job = replace(job.with_adjoint(None), progress=False)
     program = _PROGRAMS[fits_one_kernel(job)]
 
-    def advance(resumption: Resumption) -> tuple[Trajectory, Array | None, Array]:
+    def advance(job: Job, resumption: Resumption) -> tuple[Trajectory, Array | None, Any]:
         found = Trajectory(*program(replace(job, resumption=resumption)))
-        return found, found.paused, found.status
+        return found, found.paused, is_paused(found.status, found.is_stiff)
 
-    for found in in_slices(advance, job):
-        yield found._replace(over_time=_quickly_unpadded(found.over_time, times))
+    # Each phase is a program of its own, so a short run never compiles the second.
+    handed_over = None
+    for phase in Phase:
+        part = replace(job, phases=(phase,), may_stop=True)
+        for found in in_slices(functools.partial(advance, part), part, after=handed_over):
+            yield found._replace(over_time=_quickly_unpadded(found.over_time, times))
+        if not np.asarray(found.is_stiff):
+            return
+        handed_over = found
+
+
+def is_paused(status: Any, is_stiff: Any) -> bool:
+    """Whether more steps of the same program would take any of these runs further."""
+    return bool(np.any((np.asarray(status) == Status.MAX_STEPS) & ~np.asarray(is_stiff)))
 
 
 def in_slices(
-    advance: Callable[[Resumption], tuple[Found, Any, Any]], job: Job, *batch: int
+    advance: Callable[[Resumption], tuple[Found, Any, bool]],
+    job: Job,
+    *batch: int,
+    after: Trajectory | None = None,
 ) -> Iterator[Found]:
-    """What `advance` finds, until every run has ended. It also gives `paused` and the status."""
+    """What `advance` finds, until every run has ended. It also gives `paused` and `is_paused`."""
     max_steps = job.stepping.max_steps
     work = math.prod(batch) * (job.flow.work + 20 * job.flow.size + 1000)
+    if Phase.IMPLICIT in job.phases:
+        work *= job.flow.implicit_cost
     steps = max(_WORK_OF_FIRST_SLICE // work, 2)
-    taken = 0
-    state = np.zeros((*batch, paused_size(job.flow, len(job.times))), dtype())
-    while True:
+    state: Any
+    if after is None:
+        taken = 0
+        state = np.zeros((*batch, paused_size(job.flow, len(job.times))), dtype())
+    else:
+        taken = int(after.steps)
+        state = after.paused
+    for count in itertools.count():
         began = time.perf_counter()
         limit = min(taken + steps, max_steps)
-        found, state, status = advance(Resumption(taken, limit, state))
-        is_paused = limit < max_steps and Status.MAX_STEPS in np.asarray(status)
-        if is_paused and taken:  # The first slice may have waited for the compiler.
+        found, state, goes_on = advance(Resumption(taken, limit, state))
+        if count:  # The first slice may have waited for the compiler.
             steps = int(steps * min(_SECONDS_PER_SLICE / (time.perf_counter() - began), 4)) + 1
         yield found
-        if not is_paused:
+        if limit == max_steps or not goes_on:
             return
         taken = limit
 

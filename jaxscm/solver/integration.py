@@ -15,20 +15,12 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxscm._core.batching import on_cpu
 from jaxscm._core.differentiation import in_any_mode, in_the_faster_mode, nan_unless
 from jaxscm._core.errors import RUNAWAY, Status
-from jaxscm._core.precision import Scalar, epsilon
+from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow, Named, Y
-from jaxscm.solver.controller import StableController, stable_reach
-from jaxscm.solver.jumps import Jumps
-from jaxscm.solver.loop import Loop, loop_kind
-from jaxscm.solver.multirate import Arguments, History, Multirate, first_interval
-from jaxscm.solver.options import Job
-from jaxscm.solver.radau import Radau5
-from jaxscm.solver.stabilized import Stabilized6
-from jaxscm.solver.stepper import completed, guarded
-from jaxscm.solver.target import WatchingTarget
+from jaxscm.solver.choice import loop_for
+from jaxscm.solver.loop import run_phases
+from jaxscm.solver.options import Job, Phase
 
-# Where the rates may hold a feature that no search finds, no step may be too long.
-_LEAST_STEPS = 100
 # Reverse mode keeps this many steps, if they fit in so many numbers, and recomputes the others.
 _CHECKPOINTS = 400
 _CHECKPOINT_NUMBERS = 2**25
@@ -41,6 +33,7 @@ class Trajectory(NamedTuple):
     end: Scalar  # The last time reached. It has no derivative.
     status: Int[Array, ""]
     steps: Int[Array, ""]
+    is_stiff: Bool[Array, ""]  # Whether it has stopped for an implicit phase that the job lacks.
     errors: Named  # From the flow's `audit`.
     paused: Float[Array, " n"] | None  # For the next `Resumption`, if the job had one.
 
@@ -85,11 +78,14 @@ def _trajectory(job: Job) -> Any:
     if job.until is not None:
         t1 = jnp.where(flow.measure(t0, y0) > job.until, t1, t0)
 
-    loop = _loop(job, flow, times, t0, t1, y0)
-    last, paused = loop.run(y0, job.resumption)
-    end, final_y = loop.end(last)
-    out_of_steps = loop.goes_on(last)
+    loops = [loop_for(phase, job, flow, times, t0, t1, y0) for phase in job.phases]
+    last, paused = run_phases(loops, y0, job.resumption, job.lanes)
+    out_of_steps = loops[0].is_unfinished(last)
     is_paused = out_of_steps & (last.steps < job.stepping.max_steps)
+    for loop in loops:
+        last = loop.at_target(last)
+    end = last.t
+    final_y = last.y
 
     # Unreached times hold the final state for now, which keeps NaN out of the other gradients.
     reached = times <= end
@@ -111,7 +107,8 @@ def _trajectory(job: Job) -> Any:
     }
     status = jnp.select(list(causes.values()), list(causes), Status.SUCCESS)
     outcome = {"end": end, "status": status, "steps": last.steps, "errors": errors}
-    return results, (reached, outcome | {"paused": paused})
+    is_stiff = is_paused & last.is_stiff & (Phase.IMPLICIT not in job.phases)
+    return results, (reached, outcome | {"is_stiff": is_stiff, "paused": paused})
 
 
 def _has_run_away(flow: Flow, y0: Y, t: Scalar, y: Y, radius: Scalar) -> Bool[Array, ""]:
@@ -119,68 +116,3 @@ def _has_run_away(flow: Flow, y0: Y, t: Scalar, y: Y, radius: Scalar) -> Bool[Ar
     has_blown_up = radius > RUNAWAY * flow.speed(t)
     is_large = jnp.abs(y).max() > jnp.where(has_blown_up, 2, RUNAWAY) * flow.scale(y0)
     return is_large & ~flow.is_impossible(y)
-
-
-def _loop(job: Job, flow: Flow, times: Array, t0: Scalar, t1: Scalar, y0: Y) -> Loop:
-    """`flow` has begun, and `times` are safe to use."""
-    adjoint = job.stepping.adjoint
-    blank = flow.blank_slow()
-    field = Arguments(
-        flow,
-        jumps=Jumps.of(flow.schedules, t0, t1) if flow.schedules else None,
-        history=None if blank is None else History.empty(blank),
-        differentiated=adjoint is not None,
-    )
-    solver, controller = _solver_and_controller(job, field, t0, t1, y0)
-    # The last time may be repeated as padding. Its value is the final state, and needs no saving.
-    to_save = jnp.minimum(times, t1) if adjoint else jnp.where(times < t1, times, jnp.inf)
-    meter = diffrax.TqdmProgressMeter() if job.progress else diffrax.NoProgressMeter()
-    max_steps = job.stepping.max_steps
-    return Loop(solver, controller, field, t0, t1, to_save, job.until, meter, adjoint, max_steps)
-
-
-def _solver_and_controller(
-    job: Job, field: Arguments, t0: Scalar, t1: Scalar, y0: Y
-) -> tuple[diffrax.AbstractSolver, StableController]:
-    flow = field.flow
-    rtol = job.stepping.rtol
-    atol = job.stepping.atol
-    step_rtol = jnp.maximum(rtol / flow.amplification(y0), jnp.minimum(rtol, 50 * epsilon()))
-    slow_tolerance = jax.lax.stop_gradient(flow.slow_tolerance(rtol))
-
-    method: Any
-    if job.stepping.solver is not None:
-        method = completed(job.stepping.solver, step_rtol, atol, loop_kind(job.stepping.adjoint))
-    elif flow.is_stiff:
-        method = Radau5(step_rtol, atol)
-    elif field.differentiated:
-        # The error control does not see derivatives, so they get shorter, more exact steps.
-        method = diffrax.Dopri8()
-    else:
-        method = Stabilized6()
-
-    solver = guarded(method, rtol, atol)
-    if job.until is not None:
-        solver = WatchingTarget(solver, job.until)
-    longest = (t1 - t0) / _LEAST_STEPS if flow.may_hide_features else None
-    first_step = jnp.fmin(0.02 / flow.speed(t0), t1 - t0 if longest is None else longest)
-    if field.history is not None:
-        solver = Multirate(solver, slow_tolerance)
-        # At a start with a tiny norm, the derivative of the first sample is mostly rounding.
-        caution = 300 if field.differentiated else 1
-        first_step = jnp.fmin(first_step, first_interval(slow_tolerance, field, t0) / caution)
-
-    kind: type = type(method)
-    controller = StableController(
-        rtol=step_rtol,
-        atol=atol,
-        beginning=jax.lax.stop_gradient(t0),
-        first_step=jax.lax.stop_gradient(jnp.where(t1 > t0, first_step, 0)),
-        largest=jax.lax.stop_gradient(RUNAWAY * flow.scale(y0)),
-        longest=jax.lax.stop_gradient(longest),
-        slow_tolerance=slow_tolerance,
-        reach=None if kind is Radau5 else stable_reach(kind),
-        has_resolvent=kind is Radau5,
-        controls_tail=kind is Stabilized6,
-    )
-    return solver, controller

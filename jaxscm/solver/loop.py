@@ -22,11 +22,11 @@ from jaxscm._core.fusion import fused
 from jaxscm._core.internals import while_loop
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.base import Flow, Y
+from jaxscm.solver.arguments import Arguments, StepReport, rates
 from jaxscm.solver.controller import ControllerState, StableController
-from jaxscm.solver.multirate import Arguments, rates
-from jaxscm.solver.options import Resumption
+from jaxscm.solver.options import Phase, Resumption
 from jaxscm.solver.stepper import LoopKind
-from jaxscm.solver.target import first_root
+from jaxscm.solver.target import first_root, may_pass_over
 
 TERM = diffrax.ODETerm(rates)
 # A bound on the copies of y in a `Position`: a step's stages, the waypoints, and the samples and
@@ -51,6 +51,13 @@ class OutputBuffer(NamedTuple):
     saved: Any  # The saved part of y at each output time. Within the loop, it can only be written.
 
 
+class OwnPart(NamedTuple):
+    """What one phase keeps for itself."""
+
+    solver: PyTree
+    last_step: dict[str, Array] | None  # The arguments of its interpolation, if there is a target.
+
+
 class Position(NamedTuple):
     """All that passes from one step to the next."""
 
@@ -58,17 +65,39 @@ class Position(NamedTuple):
     y: Y
     step_end: Scalar
     jumped: Bool[Array, ""] | None  # Whether the rates have just jumped. None if they never do.
-    solver: PyTree
     controller: ControllerState
     steps: Int[Array, ""]  # Those that were rejected count too.
     is_lost: Bool[Array, ""]
+    is_stiff: Bool[Array, ""]  # Whether the implicit phase has begun.
     outputs: OutputBuffer
-    last_step: dict[str, Array] | None  # The arguments of its interpolation, if there is a target.
     met_target: Bool[Array, ""]
     progress: PyTree
+    # It comes last, so that a program with other phases can read the rest of a paused run.
+    own: dict[Phase, OwnPart]
+
+
+def run_phases(
+    loops: list["Loop"], y0: Y, resumption: Resumption | None, lanes: int | None
+) -> tuple[Position, Array | None]:
+    """The last position. With a `resumption`, also the state for the next one."""
+    position = loops[0].beginning(y0)
+    position = position._replace(own={x.phase: x.own_beginning(position) for x in loops})
+    limit: Any = loops[0].max_steps
+    if resumption is not None:
+        fresh, unravel = ravel_pytree(position)
+        position = unravel(jnp.where(resumption.taken, resumption.state[: len(fresh)], fresh))
+        limit = resumption.pause_at
+    for loop in loops:
+        position = fused(Loop.steps, loop, position, limit)
+    loops[0].meter.close(position.progress)
+    if resumption is None:
+        return position, None
+    return position, jnp.pad(ravel_pytree(position)[0], (0, len(resumption.state) - len(fresh)))
 
 
 class Loop(eqx.Module):
+    """Of one phase."""
+
     solver: Any
     controller: StableController
     field: Arguments
@@ -79,70 +108,69 @@ class Loop(eqx.Module):
     meter: diffrax.AbstractProgressMeter
     adjoint: diffrax.AbstractAdjoint | None
     max_steps: int = eqx.field(static=True)
+    phase: Phase = eqx.field(static=True)
 
-    def run(self, y0: Y, resumption: Resumption | None) -> tuple[Position, Array | None]:
-        """The last position. With a `resumption`, also the state for the next one."""
-        first = self._beginning(y0)
-        if resumption is None:
-            last = fused(Loop._steps, self, first, self.max_steps)
-            self.meter.close(last.progress)
-            return last, None
-        fresh, unravel = ravel_pytree(first)
-        first = unravel(jnp.where(resumption.taken, resumption.state[: len(fresh)], fresh))
-        last = fused(Loop._steps, self, first, resumption.pause_at)
-        return last, jnp.pad(ravel_pytree(last)[0], (0, len(resumption.state) - len(fresh)))
-
-    def goes_on(self, position: Position) -> Bool[Array, ""]:
+    def is_unfinished(self, position: Position) -> Bool[Array, ""]:
         return (position.t < self.t1) & ~position.is_lost & ~position.met_target
 
-    def end(self, last: Position) -> tuple[Scalar, Y]:
-        """The last time and state: those at the target, if the last step has passed it."""
+    def goes_on(self, position: Position, limit: Any) -> Bool[Array, ""]:
+        return self.is_unfinished(position) & self._has_turn(position) & (position.steps < limit)
+
+    def _has_turn(self, position: Position) -> Bool[Array, ""]:
+        return position.is_stiff == (self.phase == Phase.IMPLICIT)
+
+    def at_target(self, last: Position) -> Position:
+        """With the time and the state at the target, if a step of this phase has passed it."""
         until = self.until
-        if until is None or last.last_step is None:
-            return last.t, last.y
-        between = self.solver.interpolation_cls(**last.last_step)
+        last_step = last.own[self.phase].last_step
+        if until is None or last_step is None:
+            return last
+        between = self.solver.interpolation_cls(**last_step)
+        has_passed = last.met_target & self._has_turn(last)
 
         def y_at(t: Scalar) -> Y:
-            return jnp.where(last.met_target, between.evaluate(t), last.y)
+            return jnp.where(has_passed, between.evaluate(t), last.y)
 
         def excess(t: Scalar) -> Scalar:
             """Nearly linear in t where the measure decays, and finite where it is zero."""
             return jnp.log((self.field.flow.measure(t, y_at(t)) / until + 1) / 2)
 
         t = first_root(excess, between.t0, between.t1)
-        return jnp.where(last.met_target, t, last.t), y_at(t)
+        return last._replace(t=jnp.where(has_passed, t, last.t), y=y_at(t))
 
-    def _beginning(self, y0: Y) -> Position:
+    def beginning(self, y0: Y) -> Position:
         step_end, controller = self.controller.beginning_at(self.field, self.t0, y0)
-        step_end = jnp.minimum(step_end, self.t1)
-        solver = self.solver.init(TERM, self.t0, step_end, y0, self.field)
-        last_step = None
-        if self.until is not None:
-            first_step = TERM, self.t0, step_end, y0, self.field, solver, False
-            shapes = eqx.filter_eval_shape(self.solver.step, *first_step)[2]
-            last_step = {"t0": self.t0, "t1": step_end, **jax.tree.map(jnp.zeros_like, shapes)}
         no = jnp.array(False)
         zero = jnp.zeros((), int)
         saved = jnp.zeros((len(self.times), *self.field.flow.saved(y0).shape), y0.dtype)
         return Position(
             t=self.t0,
             y=y0,
-            step_end=step_end,
+            step_end=jnp.minimum(step_end, self.t1),
             jumped=None if self.field.jumps is None else no,
-            solver=solver,
             controller=controller,
             steps=zero,
             is_lost=no,
+            is_stiff=no,
             outputs=OutputBuffer(zero, saved),
-            last_step=last_step,
             met_target=no,
             progress=self.meter.init(),
+            own={},
         )
 
-    def _steps(self, first: Position, limit: Any) -> Position:
+    def own_beginning(self, first: Position) -> OwnPart:
+        first_step = TERM, first.t, first.step_end, first.y, self.field
+        solver = self.solver.init(*first_step)
+        if self.until is None:
+            return OwnPart(solver, None)
+        shapes = eqx.filter_eval_shape(lambda *x: self.solver.step(*x)[2], *first_step, solver, False)
+        blank = jax.tree.map(jnp.zeros_like, shapes)
+        return OwnPart(solver, {"t0": first.t, "t1": first.step_end, **blank})
+
+    def steps(self, first: Position, limit: Any) -> Position:
         return while_loop(
-            lambda position: self.goes_on(position) & (position.steps < limit),
-            self._step,
+            lambda position: self.goes_on(position, limit),
+            self.step,
             first,
             kind=loop_kind(self.adjoint),
             max_steps=self.max_steps,
@@ -150,39 +178,48 @@ class Loop(eqx.Module):
             checkpoints=getattr(self.adjoint, "checkpoints", None),
         )
 
-    def _step(self, old: Position) -> Position:
+    def step(self, old: Position) -> Position:
+        flow = self.field.flow
         jumped = False if old.jumped is None else old.jumped
-        y1, error, dense, solver, _ = self.solver.step(
-            TERM, old.t, old.step_end, old.y, self.field, old.solver, jumped
+        old_solver = old.own[self.phase].solver
+        y1, estimate, dense, solver, _ = self.solver.step(
+            TERM, old.t, old.step_end, old.y, self.field, old_solver, jumped
         )
-        # A step that has met a NaN is rejected, like any other that is too long.
-        error = jax.tree.map(lambda x: jnp.where(jnp.isnan(x), jnp.inf, x), error)
+        step = {"t0": old.t, "t1": old.step_end, **dense}
+        between = self.solver.interpolation_cls(**step)
+        report = self._judged(estimate, old.y, between)
         order = self.solver.error_order(TERM)
         decision = self.controller.decide(
-            self.field, old.t, old.step_end, old.y, y1, error, order, old.controller
+            self.field, old.t, old.step_end, old.y, y1, report, order, old.controller
         )
 
         if_kept = functools.partial(jax.tree.map, functools.partial(jnp.where, decision.kept))
         t = jnp.minimum(decision.start, self.t1)
         y = if_kept(y1, old.y)
-        step = {"t0": old.t, "t1": old.step_end, **dense}
-        met_target = old.met_target
-        if self.until is not None:
-            met_target = self.field.flow.measure(t, y) <= self.until
+        met_target = old.met_target if self.until is None else flow.measure(t, y) <= self.until
+        own = OwnPart(if_kept(solver, old_solver), None if self.until is None else step)
         return Position(
             t=t,
             y=y,
             step_end=self._within_the_run(t, decision.end, decision.kept),
             jumped=None if old.jumped is None else if_kept(decision.jumped, old.jumped),
-            solver=if_kept(solver, old.solver),
             controller=decision.state,
             steps=old.steps + 1,
             is_lost=decision.is_lost,
-            outputs=self._saved(old.outputs, self.solver.interpolation_cls(**step), decision.kept),
-            last_step=None if self.until is None else step,
+            is_stiff=old.is_stiff | (decision.is_stiff & ~met_target & ~decision.is_lost),
+            outputs=self._saved(old.outputs, between, decision.kept),
             met_target=met_target,
             progress=self.meter.step(old.progress, (t - self.t0) / (self.t1 - self.t0)),
+            own=old.own | {self.phase: own},
         )
+
+    def _judged(self, estimate: Y | StepReport, y0: Y, between: Any) -> StepReport:
+        """A step that has met a NaN, or may have passed over the target, is too long."""
+        report = estimate if isinstance(estimate, StepReport) else StepReport(estimate)
+        is_too_long = jnp.isnan(report.error)
+        if self.until is not None:
+            is_too_long |= may_pass_over(self.field.flow, y0, between, self.until)
+        return report._replace(error=jnp.where(is_too_long, jnp.inf, report.error))
 
     def _within_the_run(self, start: Scalar, end: Scalar, kept: Bool[Array, ""]) -> Scalar:
         """A step's end that leaves no sliver before t1, which could not be interpolated."""

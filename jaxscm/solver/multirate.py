@@ -6,7 +6,7 @@ the cubic through its last four samples. This is the Adams–Bashforth method fo
 for f (Gear and Wells 1984, "Multirate linear multistep methods").
 
 Each new sample shows how far off the cubic was, which sets the time to the next one. The
-run's record also adds those errors up; see `jacobian.py`.
+run's record also adds those errors up; see `stiffness.py`.
 """
 
 import dataclasses
@@ -16,77 +16,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from diffrax import AbstractTerm
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow, Slow, Y
-from jaxscm.solver.jumps import Approach, Jumps
+from jaxscm.solver.arguments import Arguments, StepReport
+from jaxscm.solver.history import SAMPLES, History
 from jaxscm.solver.stepper import Wrapper
 
-_SAMPLES = 4
 _MEAN_ERROR = 0.35  # Over an interval, as a part of the error at its end.
 _GROWTH = 2.5  # Of an interval over the one before.
-
-
-class History(NamedTuple):
-    """Newton's form of the polynomial through the last `size` samples, the newest first."""
-
-    times: Float[Array, " samples"]
-    differences: Float[Array, "samples *slow"]
-    size: Int[Array, ""]
-
-    @classmethod
-    def empty(cls, blank: Slow) -> "History":
-        return cls(jnp.zeros(_SAMPLES), jnp.stack([blank] * _SAMPLES), jnp.zeros((), int))
-
-    def at(self, t: Scalar) -> Slow:
-        value = self.differences[-1]
-        for n in reversed(range(_SAMPLES - 1)):
-            value = self.differences[n] + (t - self.times[n]) * value
-        return value
-
-    def extended(self, t: Scalar, value: Slow) -> "History":
-        differences = [value]
-        for n in range(_SAMPLES - 1):
-            known = n < self.size
-            span = jnp.where(known, t - self.times[n], 1)
-            differences.append(jnp.where(known, (differences[n] - self.differences[n]) / span, 0))
-        size = jnp.minimum(self.size + 1, _SAMPLES)
-        return History(jnp.append(t, self.times[:-1]), jnp.stack(differences), size)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Arguments:
-    """What the rates need beside t and y. diffrax passes it on as `args`."""
-
-    flow: Flow
-    jumps: Jumps | None
-    history: History | None  # None if no part of the rates is slow.
-    differentiated: bool = dataclasses.field(metadata={"static": True})
-
-    def inside(self, t: Scalar) -> Scalar:
-        return t if self.jumps is None else self.jumps.inside(t)
-
-    def shorten(self, start: Scalar, end: Scalar) -> tuple[Scalar, Approach | None]:
-        if self.jumps is None:
-            return end, None
-        return self.jumps.shorten(start, end, self.differentiated)
-
-
-@jax.jit  # A solver traces this many times over; jit makes all but the first a cache hit.
-def rates(t: Scalar, y: Y, field: Arguments) -> Y:
-    slow = None if field.history is None else field.history.at(t)
-    return field.flow.rates(field.inside(t), y, slow)
-
-
-class StepReport(NamedTuple):
-    """What the controller gets in place of the solver's plain error."""
-
-    error: Y
-    longest: Scalar  # Of the next step.
-    slow: Slow  # In the middle of this step.
-    slow_errors: Float[Array, "causes *slow"]  # The extrapolation's, and then the term's own.
 
 
 class _Sampled(NamedTuple):
@@ -104,7 +43,7 @@ class _Sampled(NamedTuple):
         newest, before = self.history.times[:2]
         late = until - newest > jnp.minimum(self.interval, _GROWTH * (newest - before))
         far = jnp.abs(y - self.y).max() > _GROWTH * self.distance + flow.rounding(y)
-        return late | far | (self.history.size < _SAMPLES)
+        return late | far | (self.history.size < SAMPLES)
 
 
 class Multirate(Wrapper):

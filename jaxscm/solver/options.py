@@ -1,6 +1,7 @@
 """The integrator's options, and all that its compiled program is given."""
 
 import dataclasses
+import enum
 from typing import Any, NamedTuple
 
 import diffrax
@@ -64,6 +65,13 @@ def _require_a_suitable_solver(solver: Any) -> None:
     )
 
 
+class Phase(enum.StrEnum):
+    """The parts of a run; see `handover.py`. A user's own solver takes the place of the first."""
+
+    EXPLICIT = "explicit"
+    IMPLICIT = "implicit"
+
+
 class Resumption(NamedTuple):
     taken: Int[ArrayLike, ""]  # Steps so far. At 0 the run begins, and `state` is not read.
     pause_at: Int[ArrayLike, ""]
@@ -81,6 +89,11 @@ class Job:
     resumption: Resumption | None = None
     # Whether the compiled program shows a bar of its own.
     progress: bool = dataclasses.field(default=False, metadata={"static": True})
+    phases: tuple[Phase, ...] = dataclasses.field(default=tuple(Phase), metadata={"static": True})
+    # Whether a run that has no implicit phase stops where one is due, for the caller to add it.
+    may_stop: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Under `vmap`, how many runs advance at a time; see `refill.py`. None is all of them.
+    lanes: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def with_adjoint(self, adjoint: diffrax.AbstractAdjoint | None) -> "Job":
         return dataclasses.replace(

@@ -1,14 +1,15 @@
-"""The solver for stiff flows: Radau IIA of order 5.
+"""The implicit solver, for the part of a run in which the state moves slowly.
 
-Where some modes relax far faster than others, as the bands of a power law do, an explicit step must
-follow the fastest for as long as the slowest takes. This implicit step is the cubic u with
-u′ = f(t, u) at three nodes (Hairer and Wanner 1996, section IV.8). Newton's method finds it, with
-the Jacobian J from the step's start. In the eigenvectors of the method's matrix, that needs
-(σ − J)⁻¹ for one real and one complex σ, which the flow supplies.
+An explicit step must follow the fastest mode for as long as the slowest takes. This one solves the
+equations of `collocation.py` by Newton's method, with the Jacobian J at the step's start. The error
+is estimated from the defect f − u′ between the nodes, so it covers the output times too.
 
-The error is estimated from u′ − f(t, u) between the nodes. So it covers the output times too.
+A slow part W of the rates is not extrapolated in time, as in `multirate.py`: over a long step, that
+is unstable wherever W decides stability. Newton's method reads W from its tangent plane instead.
+It is then sampled on the polynomial found, and the plane is moved there, until nothing changes.
 """
 
+import dataclasses
 import functools
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,41 +20,25 @@ import numpy as np
 from diffrax import AbstractTerm
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxscm._core.precision import FULL, Scalar
-from jaxscm.flow.base import Resolvent, Y
-from jaxscm.solver.jacobian import resolvent_at
-from jaxscm.solver.multirate import Arguments, rates
+from jaxscm._core.batching import bounded_vmap
+from jaxscm._core.precision import Scalar, full_dot
+from jaxscm.flow.base import Slow, Y
+from jaxscm.flow.jacobians import Resolvent
+from jaxscm.solver import collocation
+from jaxscm.solver.arguments import Arguments, StepReport, rates_given
+from jaxscm.solver.collocation import NODES, SHIFTS, STAGES, Stages, StepPolynomial, mixed
+from jaxscm.solver.growth import Ties, growth_rate
+from jaxscm.solver.plane import SlowPlane
 
-Stages = Float[Array, "3 *y"]  # u − y0 at the nodes.
-_NODES = np.array([0.4 - 0.06**0.5, 0.4 + 0.06**0.5, 1])
-_POWERS = np.arange(1, 4)
-_TO_POWERS = np.linalg.inv(_NODES[:, None] ** _POWERS)
-_BETWEEN = 0.4
-# The slopes of u in units of the step: at the nodes, and then between them.
-_SLOPES = _POWERS * np.append(_NODES, _BETWEEN)[:, None] ** (_POWERS - 1) @ _TO_POWERS
-_VALUES, _VECTORS = np.linalg.eig(_SLOPES[:3])
-_KEPT = np.argsort(_VALUES.imag)[1:]  # The real one, and one of the two complex conjugates.
-_FROM_STAGES = np.linalg.inv(_VECTORS)[_KEPT]
-_TO_STAGES = _VECTORS[:, _KEPT] * [1, 2]
-
-_MOST_ITERATIONS = 8
-_DERIVATIVE_ITERATIONS = 6
-_LENIENCE = 10  # The estimate is of the cubic. The step's end is better by two orders.
-_RELATIVE = 1e-5  # For small quantities that grow, which an implicit step would otherwise damp.
-
-
-class _Cubic(diffrax.AbstractLocalInterpolation):
-    t0: Any  # type: ignore[misc]
-    t1: Any  # type: ignore[misc]
-    y0: Y
-    stages: Stages
-
-    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Y:
-        if t1 is not None:
-            return self.evaluate(t1) - self.evaluate(t0)
-        theta = (t0 - self.t0) / jnp.where(self.t1 == self.t0, 1, self.t1 - self.t0)
-        first, second, third = _mixed(_TO_POWERS, self.stages)
-        return self.y0 + theta * (first + theta * (second + theta * third))
+_BETWEEN = 0.43  # The part of the step at which the polynomial is furthest off.
+_SEARCHED_TIMES = 2048
+_MOST_ITERATIONS = 12
+_NEWTON_SHARE = 0.02  # Of the tolerance. These errors add up, while those between the nodes do not.
+_MOST_PASSES = 4
+_DERIVATIVE_ITERATIONS = 8
+_DERIVATIVE_PASSES = 2
+_RELATIVE = 1e-5  # For the small quantities that decide the run's future.
+_MOST_GROWTH = 1.5  # Of hλ. A mode then grows by the right factor to 1e-7.
 
 
 class _Step(NamedTuple):
@@ -61,35 +46,61 @@ class _Step(NamedTuple):
     t1: Scalar
     y0: Y
     field: Arguments
+    parts: Any  # The points at which the rates are evaluated: the nodes, and then any others.
 
-    def residual(self, stages: Stages) -> Stages:
-        times = jnp.append(self.t0 + _NODES[:2] * (self.t1 - self.t0), self.t1)
-        slopes = jax.vmap(rates, (0, 0, None))(times, self.y0 + stages, self.field)
-        return slopes - _mixed(_SLOPES[:3], stages) / (self.t1 - self.t0)
+    @property
+    def length(self) -> Scalar:
+        return self.t1 - self.t0
 
-    @jax.jit
-    def correction(self, resolvent: Resolvent, stages: Stages) -> Stages:
-        modes = resolvent.solve(_mixed(_FROM_STAGES, self.residual(stages)))
-        return _mixed(_TO_STAGES, modes).real
+    @property
+    def times(self) -> Float[Array, " points"]:
+        # Counted from the end, which may lie a few rounding errors before a jump.
+        return self.field.inside(self.t1 - (1 - self.parts) * self.length)
+
+    def states(self, stages: Stages) -> Float[Array, "points *y"]:
+        others = mixed(collocation.value_weights(self.parts[STAGES:]), stages)
+        return self.y0 + jnp.concatenate([stages, others])
+
+    def defects(self, stages: Stages, plane: SlowPlane | None) -> Float[Array, "points *y"]:
+        states = self.states(stages)
+        slow = None if plane is None else plane.at(self.field.flow.saved(states))
+        rates = jax.vmap(rates_given, (0, 0, 0, None))(self.times, states, slow, self.field)
+        return rates - mixed(collocation.slope_weights(self.parts), stages) / self.length
 
 
 class _Search(NamedTuple):
     stages: Stages
-    change: Y  # The largest in the last iteration.
+    change: Stages  # In the last iteration.
+    defects: Float[Array, "points *y"]  # Before that change.
+    size: Scalar  # Of that change, in units of the tolerance.
+    contraction: Scalar
     iterations: Int[Array, ""]
 
+    @property
+    def remainder(self) -> Scalar:
+        """What further iterations would change, in units of what they may leave."""
+        return self.size * jnp.minimum(self.contraction, 1) / _NEWTON_SHARE
 
-class Radau5(diffrax.AbstractAdaptiveSolver):
+
+class _Solution(NamedTuple):
+    search: _Search
+    plane: SlowPlane | None
+    is_settled: Bool[Array, ""] | bool  # Whether the slow part's samples no longer move it.
+    passes: Int[Array, ""] | int
+
+
+class Radau9(diffrax.AbstractAdaptiveSolver):
     rtol: Scalar
     atol: Scalar
+    slow_tolerance: Scalar
     term_structure = diffrax.AbstractTerm
-    interpolation_cls: ClassVar[Any] = _Cubic
+    interpolation_cls: ClassVar[Any] = StepPolynomial
 
     def order(self, terms: AbstractTerm) -> int:
-        return 5
+        return 2 * STAGES - 1
 
     def error_order(self, terms: AbstractTerm) -> int:
-        return 4
+        return STAGES + 1
 
     def func(self, terms: AbstractTerm, t0: Any, y0: Y, args: Any) -> Any:
         return terms.vf(t0, y0, args)
@@ -98,58 +109,165 @@ class Radau5(diffrax.AbstractAdaptiveSolver):
         return None
 
     def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
-        step = _Step(t0, t1, y0, rest[0])
-        stages, error, resolvent = _solved(*jax.lax.stop_gradient((step, self.rtol, self.atol)))
-        if step.field.differentiated:
-            stages = _with_derivatives(step, resolvent, stages, jnp.abs(error).max() < 1)
+        field = rest[0]
+        moving = _Step(t0, t1, y0, field, NODES)
+        values_alone = dataclasses.replace(field, differentiated=False)
+        step = _Step(*jax.lax.stop_gradient((t0, t1, y0, values_alone)), NODES)
+        flow = step.field.flow
+        middle = step.field.inside(step.t0 + step.length / 2)
+        step = step._replace(parts=_points(step))
+
+        plane = SlowPlane.touching(flow, middle, step.y0, len(step.parts))
+        jacobian = flow.jacobian(middle, step.y0, None if plane is None else plane.near_first)
+        resolvent = jacobian.resolvent(SHIFTS / step.length)
+        ties = Ties.of(step.y0)
+        # A derivative may be the seed that the values lack.
+        growth = growth_rate(jacobian, step.y0, 1 / step.length, None if field.differentiated else ties)
+
+        fixed = jax.lax.stop_gradient(self)
+        solution = fixed._solved(step, ties.kept_by(resolvent), plane)
+        error = fixed._error(step, resolvent, solution.search)
+        is_usable = solution.is_settled & (growth * step.length <= _MOST_GROWTH)
+        report = StepReport(jnp.where(is_usable, error, jnp.inf), 1 / growth)
+        if solution.plane is not None:
+            report = report._replace(carry=functools.partial(_carried, step, resolvent, solution))
+
+        stages = solution.search.stages
+        if field.differentiated:
+            is_kept = jnp.all(report.error < 1)
+            stages = _with_derivatives(moving, resolvent, solution, is_kept)
         dense = {"y0": y0, "stages": stages}
-        return y0 + stages[-1], error, dense, None, diffrax.RESULTS.successful
+        return y0 + stages[-1], report, dense, None, diffrax.RESULTS.successful
+
+    def _allowed(self, step: _Step) -> Y:
+        return self.atol + self.rtol * jnp.abs(step.y0)
+
+    def _solved(self, step: _Step, resolvent: Resolvent, plane: SlowPlane | None) -> _Solution:
+        stages = jnp.zeros((STAGES, *step.y0.shape))
+        defects = jnp.zeros((len(step.parts), *step.y0.shape))
+        zero = jnp.zeros((), int)
+        blank = _Search(stages, stages, defects, jnp.zeros(()), jnp.zeros(()), zero)
+        if plane is None:
+            return _Solution(self._converged(step, resolvent, None, blank), None, True, 1)
+
+        def one_pass(last: _Solution) -> _Solution:
+            assert last.plane is not None
+            stages = last.search.stages
+            is_later = last.passes > 0
+            plane = last.plane.moved(step.field.flow, step.times, step.states(stages), is_later)
+            search = self._converged(step, resolvent, plane, blank._replace(stages=stages))
+            shift = jnp.abs(search.stages - stages) / jnp.maximum(jnp.abs(step.y0), 1)
+            is_settled = is_later & (shift.max() <= self.slow_tolerance)
+            return _Solution(search, plane, is_settled, last.passes + 1)
+
+        def goes_on(last: _Solution) -> Bool[Array, ""]:
+            has_converged = last.search.remainder <= 1
+            return has_converged & jnp.logical_not(last.is_settled) & (last.passes < _MOST_PASSES)
+
+        first = _Solution(blank, plane, jnp.array(False), zero)
+        return jax.lax.while_loop(goes_on, one_pass, first)
+
+    def _converged(
+        self, step: _Step, resolvent: Resolvent, plane: SlowPlane | None, guess: _Search
+    ) -> _Search:
+        def improve(last: _Search) -> _Search:
+            defects = step.defects(last.stages, plane)
+            change = collocation.correction(resolvent, defects[:STAGES])
+            size = jnp.max(jnp.abs(change) / self._allowed(step))
+            contraction = jnp.where(last.size > 0, size / last.size, 1)
+            stages = last.stages + change
+            return _Search(stages, change, defects, size, contraction, last.iterations + 1)
+
+        def goes_on(last: _Search) -> Bool[Array, ""]:
+            may_improve = (last.contraction < 1) & (last.iterations < _MOST_ITERATIONS)
+            # A mode below the tolerance needs its second iteration too.
+            return (last.iterations < 2) | (may_improve & (last.remainder > 1))
+
+        return jax.lax.while_loop(goes_on, improve, guess)
+
+    def _error(self, step: _Step, resolvent: Resolvent, search: _Search) -> Y:
+        """The largest of the polynomial between its nodes, in the units of y."""
+        flow = step.field.flow
+        allowed = self._allowed(step)
+        between = step.parts[STAGES:]
+        # The defects are from before the last change, whose linear effect is taken off here.
+        moved = mixed(collocation.value_weights(between), search.change)
+        turned = mixed(collocation.slope_weights(between), search.change)
+        defects = search.defects[STAGES:] + (SHIFTS[0].real * moved - turned) / step.length
+        error = jnp.where(search.remainder <= 1, 0, allowed * jnp.maximum(search.remainder, 2))
+        for defect, change in zip(defects, moved, strict=True):
+            # The first shift is real. It damps the defect as the flow does within a step.
+            only_first = jnp.zeros((len(SHIFTS), *defect.shape), complex).at[0].set(defect)
+            off = resolvent(only_first)[0].real - change
+            y1 = step.y0 + search.stages[-1]
+            relative = flow.seed_error(step.t1, y1, off, flow.rounding(step.y0) / _RELATIVE)
+            error = jnp.maximum(error, jnp.maximum(jnp.abs(off), allowed * relative / _RELATIVE))
+        return error
 
 
-@jax.jit
-def _solved(step: _Step, rtol: Scalar, atol: Scalar) -> tuple[Stages, Y, Resolvent]:
-    t0, t1, y0, field = step
-    flow = field.flow
-    length = t1 - t0
-    slow = None if field.history is None else field.history.at(t0)
-    resolvent = resolvent_at(flow, field.inside(t0), y0, slow, _VALUES[_KEPT] / length)
-    allowed = atol + rtol * jnp.abs(y0)
+def _points(step: _Step) -> Any:
+    """A pulse may hide between the nodes, so the time at which it would show is tested too."""
+    usual = np.append(NODES, _BETWEEN)
+    flow = step.field.flow
+    if not flow.may_hide_features:
+        return usual
+    searched = np.concatenate([[0], NODES, (np.arange(_SEARCHED_TIMES) + 0.5) / _SEARCHED_TIMES])
+    weights = np.random.default_rng(0).uniform(1, 2, step.y0.shape)
 
-    def improve(search: _Search) -> _Search:
-        change = step.correction(resolvent, search.stages)
-        return _Search(search.stages + change, jnp.abs(change).max(axis=0), search.iterations + 1)
+    def summary(t: Scalar) -> Scalar:
+        return jnp.sum(weights * flow.rough_rates(t, step.y0, None))
 
-    def goes_on(search: _Search) -> Bool[Array, ""]:
-        may_improve = jnp.any(search.change > allowed / 10) & (search.iterations < _MOST_ITERATIONS)
-        return (search.iterations < 2) | may_improve
-
-    guess = _Search(jnp.zeros((3, *y0.shape)), y0, jnp.zeros((), int))
-    stages, last, _ = jax.lax.while_loop(goes_on, improve, guess)
-    t = t0 + _BETWEEN * length
-    between = _Cubic(t0, t1, y0, stages).evaluate(t)
-    defect = rates(t, between, field) - _mixed(_SLOPES[3], stages) / length
-    error = resolvent.solve(jnp.stack([defect] * 2))[0].real
-    relative = flow.seed_error(t1, y0 + stages[-1], error, flow.rounding(y0) / _RELATIVE)
-    error = jnp.maximum(jnp.abs(error) / _LENIENCE + last, allowed * relative / _RELATIVE)
-    return stages, jnp.where(jnp.isnan(error), jnp.inf, error), resolvent
+    values = bounded_vmap(summary, 4 * flow.size)(step._replace(parts=searched).times)
+    changes = values - values[0]
+    expected = full_dot(collocation.value_weights(searched), changes[1 : STAGES + 1])
+    return jnp.append(usual, jnp.asarray(searched)[jnp.argmax(jnp.abs(changes - expected))])
 
 
-@jax.jit
-def _with_derivatives(step: _Step, resolvent: Resolvent, stages: Stages, usable: Array) -> Stages:
+def _carried(
+    step: _Step, resolvent: Resolvent, solution: _Solution, errors: Float[Array, "causes *y"]
+) -> Float[Array, "causes *y"]:
+    """Errors from the step's start to its end, with what the slow part's own errors add."""
+    assert solution.plane is not None
+    at_nodes = step.times, step.states(solution.search.stages), solution.plane.values
+
+    def force(t: Scalar, y: Y, slow: Slow, missed: Slow) -> Y:
+        return jax.jvp(functools.partial(step.field.flow.rates, t, y), [slow], [missed])[1]
+
+    def one_cause(given: tuple[Y, Float[Array, "points *slow"]]) -> Y:
+        error, missed = given
+        forces = jax.vmap(force)(*at_nodes, missed)[:STAGES]
+        return collocation.carried(resolvent, step.length, error, forces)
+
+    own = solution.plane.errors.swapaxes(0, 1)
+    # The first cause is the extrapolation in time, to which this step adds nothing.
+    missed = jnp.concatenate([jnp.zeros_like(solution.plane.values)[None], own])
+    return jax.lax.map(one_cause, (errors, missed))
+
+
+def _with_derivatives(
+    step: _Step, resolvent: Resolvent, solution: _Solution, is_kept: Bool[Array, ""]
+) -> Stages:
     """More iterations from the solution converge its derivatives, of any order and in any mode.
 
     A step that has failed passes none on, so its NaN cannot reach a gradient.
     """
-    fixed = jax.lax.stop_gradient(step)
-    step = jax.tree.map(functools.partial(jnp.where, usable), step, fixed)
+    given = step[:-1]
+    usable = jax.tree.map(functools.partial(jnp.where, is_kept), given, jax.lax.stop_gradient(given))
+    step = _Step(*usable, NODES)
+    passes = 1 if solution.plane is None else _DERIVATIVE_PASSES
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def improve(stages: Stages, _: None) -> tuple[Stages, None]:
-        change = step.correction(resolvent, stages)
-        return stages + (change - jax.lax.stop_gradient(change)), None
+    def one_pass(stages: Stages, _: None) -> tuple[Stages, None]:
+        plane = solution.plane
+        if plane is not None:
+            plane = plane.through(step.field.flow, step.times, step.states(stages))
 
-    return jax.lax.scan(improve, stages, length=_DERIVATIVE_ITERATIONS)[0]
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def improve(stages: Stages, _: None) -> tuple[Stages, None]:
+            defects = step.defects(stages, plane)
+            # Only the derivatives change.
+            change = collocation.correction(resolvent, defects - jax.lax.stop_gradient(defects))
+            return stages + change, None
 
+        return jax.lax.scan(improve, stages, length=_DERIVATIVE_ITERATIONS // passes)[0], None
 
-def _mixed(weights: np.ndarray, stages: Array) -> Array:
-    return jnp.tensordot(weights, stages, 1, precision=FULL)
+    return jax.lax.scan(one_pass, solution.search.stages, length=passes)[0]

@@ -9,9 +9,10 @@ from jaxtyping import Array, Bool
 
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Evidence, Y
-from jaxscm.solver.jacobian import PropagatedError, Stiffness
-from jaxscm.solver.multirate import Arguments, StepReport, count_causes
+from jaxscm.solver.arguments import Arguments, StepReport
+from jaxscm.solver.multirate import count_causes
 from jaxscm.solver.stepper import MOST_SLACK
+from jaxscm.solver.stiffness import PropagatedError, Stiffness
 from jaxscm.solver.waypoints import Waypoints
 
 
@@ -26,9 +27,8 @@ class Attempt(NamedTuple):
     t: Scalar  # Where the next step starts.
     y: Y
     jumped: Bool[Array, ""] | bool  # Whether a jump of the rates lies between the two steps.
-    error: Y
     error_order: float
-    report: StepReport | None  # None if no part of the rates is slow.
+    report: StepReport
 
 
 class Chatter(NamedTuple):
@@ -62,26 +62,25 @@ class RunRecord(NamedTuple):
         zero = jnp.zeros((), y.dtype)
         waypoints = None if field.flow.is_exact else Waypoints.beginning(t, y)
         propagated = None
-        if field.history is not None:
+        if field.flow.blank_slow() is not None:
             propagated = PropagatedError.none(count_causes(field, t, y), y)
         return cls(Chatter(zero, zero), waypoints, propagated)
 
-    def after(
-        self, step: Attempt, stiffness: Stiffness, is_explicit: bool, has_resolvent: bool
-    ) -> tuple["RunRecord", Stiffness]:
+    def after(self, step: Attempt, stiffness: Stiffness) -> tuple["RunRecord", Stiffness]:
         """Carrying an error along takes products with the Jacobian, which also find its radius."""
         flow = step.field.flow
         chatter, waypoints, propagated = self
-        if is_explicit and flow.may_chatter:
+        if flow.may_chatter:
             chatter = chatter.after(step.kept)
         if waypoints is not None:
             waypoints = waypoints.after(step.t, step.y, jnp.abs(step.y - step.y0).max())
         if propagated is not None:
-            length = jnp.where(step.kept, step.t1 - step.t0, 0)
-            middle = step.field.inside(step.t0 + length / 2), (step.y0 + step.y) / 2
-            if has_resolvent:
-                moved = propagated.implicitly_after(flow, middle, length, step.report)
+            if step.report.carry is not None:
+                end = step.field.inside(step.t), step.y
+                moved = propagated.replaced(flow, end, step.report.carry(propagated.now))
             else:
+                length = jnp.where(step.kept, step.t1 - step.t0, 0)
+                middle = step.field.inside(step.t0 + length / 2), (step.y0 + step.y) / 2
                 moved, stiffness = propagated.after(flow, middle, length, stiffness, step.report)
             propagated = jax.tree.map(functools.partial(jnp.where, step.kept), moved, propagated)
         return RunRecord(chatter, waypoints, propagated), stiffness

@@ -11,13 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from diffrax import AbstractTerm
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float
 from numpy.polynomial.chebyshev import chebvander
 
 from jaxscm._core.precision import Scalar, full_dot
-from jaxscm.flow.base import Y
-from jaxscm.solver.stepper import Wrapper
+from jaxscm.flow.base import Flow, Y
 
 # Chebyshev's nodes on a step, and the matrix that interpolates them on a fine grid.
 _NODES = -np.cos(np.linspace(0, np.pi, 7))
@@ -26,18 +24,12 @@ _DOUBT = 3e-3  # How far that may be off, as a part of the measure's range on th
 _ITERATIONS = 20
 
 
-class WatchingTarget(Wrapper):
-    until: Scalar
-
-    def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
-        y1, error, dense, state, result = self.solver.step(terms, t0, t1, y0, *rest)
-        t0, t1, fixed, args, until = jax.lax.stop_gradient((t0, t1, dense, rest[0], self.until))
-        between = self.interpolation_cls(t0=t0, t1=t1, **fixed)
-        times = t0 + (t1 - t0) * (_NODES + 1) / 2
-        samples = jax.vmap(lambda t: args.flow.measure(t, between.evaluate(t)))(times)
-        noise = args.flow.rounding(jax.lax.stop_gradient(y0))
-        missed = _may_be_missed(full_dot(_FINE, samples - until), noise)
-        return y1, jnp.where(missed, jnp.inf, error), dense, state, result
+def may_pass_over(flow: Flow, y0: Y, between: Any, until: Scalar) -> Bool[Array, ""]:
+    """Whether the step with the interpolation `between` may hide a crossing of the target."""
+    flow, y0, between, until = jax.lax.stop_gradient((flow, y0, between, until))
+    times = between.t0 + (between.t1 - between.t0) * (_NODES + 1) / 2
+    samples = jax.vmap(lambda t: flow.measure(t, between.evaluate(t)))(times)
+    return _may_be_missed(full_dot(_FINE, samples - until), flow.rounding(y0))
 
 
 def _may_be_missed(excess: Float[Array, " n"], noise: Scalar) -> Bool[Array, ""]:

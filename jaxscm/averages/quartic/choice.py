@@ -163,3 +163,10 @@ def finer(term: AnyI4 | None) -> AnyI4 | None:
     if isinstance(term, SeriesI4):
         return SeriesI4(term.order + 2 * min(max(2, term.order // 4), 24), term.grid)
     return SampledI4(4 * term.points, checks=0) if isinstance(term, SampledI4) else None
+
+
+def coarser(term: AnyI4 | None) -> AnyI4 | None:
+    """A term that is right to two digits or so, and costs several times less."""
+    if isinstance(term, SeriesI4):
+        return SeriesI4(min(term.order, max(term.order // 4 * 2, 8)), term.grid)
+    return dataclasses.replace(term, checks=0) if isinstance(term, SampledI4) else term

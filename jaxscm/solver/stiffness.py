@@ -17,18 +17,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxscm._core.precision import Scalar
-from jaxscm.flow.base import Flow, Resolvent, Slow, Y
-from jaxscm.solver.multirate import StepReport
+from jaxscm.flow.base import Flow, Slow, Y
+from jaxscm.solver.arguments import StepReport
 
 _STEPS_PER_ITERATION = 5  # The Jacobian changes slowly.
 _MOST_STAGES = 64
-
-
-@jax.jit
-def resolvent_at(flow: Flow, t: Scalar, y: Y, slow: Slow | None, shifts: Array) -> Resolvent:
-    """It serves only to converge iterations and to estimate errors, so it has no derivative."""
-    flow, t, y, slow, shifts = jax.lax.stop_gradient((flow, t, y, slow, shifts))
-    return flow.resolvent(t, y, slow, shifts)
 
 
 class Stiffness(NamedTuple):
@@ -89,6 +82,7 @@ class PropagatedError(NamedTuple):
         # s stages are stable up to step × radius = (s² + s − 2)/2.
         s = jnp.clip(jnp.ceil(jnp.sqrt(2.6 * step * stiffness.radius + 2)), 2, _MOST_STAGES)
         t, y = middle
+        assert report.slow is not None and report.slow_errors is not None
         # No force acts on the power iteration's mode, which comes last.
         forces = jnp.concatenate([report.slow_errors, jnp.zeros_like(report.slow)[None]])
 
@@ -112,19 +106,12 @@ class PropagatedError(NamedTuple):
         return self._at(flow, middle, now, in_measure), stiffness
 
     @jax.jit
-    def implicitly_after(
-        self, flow: Flow, middle: tuple, step: Scalar, report: StepReport
-    ) -> "PropagatedError":
-        """By an implicit Euler step, for a run whose steps no stiffness limits."""
-        t, y = middle
-        resolvent = resolvent_at(flow, t, y, report.slow, 1 / step[None])
-
-        def moved(error: Y, missed: Slow) -> tuple[Y, Scalar]:
-            force = jax.jvp(lambda W: flow.rates(t, y, W), [report.slow], [missed])[1]
-            error = jnp.nan_to_num(resolvent.solve((error / step + force)[None])[0])
-            return error, jnp.abs(jax.jvp(lambda y: flow.measure(t, y), [y], [error])[1])
-
-        return self._at(flow, middle, *jax.vmap(moved)(self.now, report.slow_errors))
+    def replaced(self, flow: Flow, point: tuple, now: Array) -> "PropagatedError":
+        """By the errors `now` at the `point` (t, y), which an implicit step has carried there."""
+        t, y = point
+        now = jnp.nan_to_num(now)
+        shifts = jax.vmap(lambda error: jax.jvp(lambda y: flow.measure(t, y), [y], [error])[1])(now)
+        return self._at(flow, point, now, jnp.abs(shifts))
 
     def _at(self, flow: Flow, middle: tuple, now: Array, in_measure: Array) -> "PropagatedError":
         t, y = middle

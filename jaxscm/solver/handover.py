@@ -1,0 +1,63 @@
+"""When a run goes over from explicit to implicit steps.
+
+An implicit step costs as much as ten or a hundred explicit ones, and its program must be compiled.
+It pays once three things hold: stability alone limits the explicit step; the run has lasted many
+such steps, so its fast modes are at rest; and many more lie ahead. A run never goes back.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxscm._core.inputs import concrete
+from jaxscm._core.precision import Scalar
+from jaxscm.flow.base import Flow
+
+_STEPS_BEHIND = 60
+_STEPS_AHEAD = 1500
+_IMPLICIT_STEPS = 20  # About as many finish a run that is coming to rest.
+# Over so many of its fastest time scales, a run may need more than `_STEPS_AHEAD` steps.
+_LONG = 1e4
+
+
+class Handover(NamedTuple):
+    """In stable explicit steps."""
+
+    behind: Any
+    ahead: Any
+    end: Scalar  # Of the run.
+
+    @classmethod
+    def of(cls, flow: Flow, end: Scalar, max_steps: int) -> "Handover":
+        ahead = max(_STEPS_AHEAD, min(_IMPLICIT_STEPS * flow.implicit_cost, max_steps // 2))
+        return cls(_STEPS_BEHIND + ahead // 100, ahead, jax.lax.stop_gradient(end))
+
+    def is_due(self, since: Scalar, t: Scalar, stable: Scalar) -> Bool[Array, ""]:
+        """For a run whose step is held to `stable`, and whose rates last jumped at `since`."""
+        return (t - since > self.behind * stable) & (self.end - t > self.ahead * stable)
+
+
+def may_be_long(flow: Flow, times: Any) -> bool:
+    """A guess, for a program that must hold implicit steps from the start if it is to take any.
+
+    A number of the flow that is traced counts as 1.
+    """
+    known = concrete(times)
+    if known is None:
+        return True
+
+    def guessed(leaf: Any) -> np.ndarray:
+        value = concrete(leaf)
+        return np.ones(leaf.shape, leaf.dtype) if value is None else value
+
+    with jax.ensure_compile_time_eval():
+        return not _time_scales(jax.tree.map(guessed, flow), known[-1]) < _LONG
+
+
+@jax.jit
+def _time_scales(flow: Flow, end: Scalar) -> Scalar:
+    middles = (jnp.arange(16) + 0.5) / 16
+    return end * jax.vmap(flow.fastest_rate)(end * middles).mean()
