@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from jaxscm._core.inputs import as_count, as_positive
-from jaxscm._core.precision import by_precision, epsilon
+from jaxscm._core.precision import by_precision, dtype, epsilon
 from jaxscm.averages import Request, Scheme
 from jaxscm.flow.network import PROMISE_OVER_RTOL
 from jaxscm.model import Scenario, State
@@ -26,14 +28,31 @@ class Options(Stepping):
         """The averages' part, checked."""
         return as_request(scenario, start, self.order, self.method, self.resolution)
 
-    def stepping(self, request: Request) -> Stepping:
-        """The integrator's part, checked and with its tolerances filled in."""
-        rtol = _default_rtol(request) if self.rtol is None else self.rtol
-        rtol = _as_tolerance("rtol", rtol, least=4.5 * epsilon())
-        atol = _as_tolerance("atol", rtol / 100 if self.atol is None else self.atol, least=1e-30)
+    def stepping(self, request: Request, is_plain: bool) -> Stepping:
+        """The integrator's part, checked and with its tolerances filled in.
+
+        `is_plain` says that the run is not differentiated, and holds no user's function of time.
+        """
         check_solver_and_adjoint(self)
         max_steps = as_count("max_steps", self.max_steps, 10**8)
+        rtol, atol = self.tolerances(request, is_plain and self.solver is None)
         return Stepping(rtol, atol, max_steps, self.solver, self.adjoint)
+
+    def tolerances(self, request: Request, is_plain: bool) -> tuple[float, float]:
+        """rtol and atol.
+
+        Our solver for values watches the seeds and the tail itself, so a tenth of the promise
+        will do. Elsewhere, tolerances far below the promise must stand in for that.
+        """
+        if self.rtol is None:
+            rtol = _cautious_rtol(request)
+            atol = rtol / 100
+            if is_plain and dtype() == np.float64:
+                rtol = atol = max(rtol, _rounded(min(request.promise / 10, 1e-7)))
+        else:
+            rtol = _as_tolerance("rtol", self.rtol, least=4.5 * epsilon())
+            atol = rtol / 100
+        return rtol, atol if self.atol is None else _as_tolerance("atol", self.atol, least=1e-30)
 
 
 # Those that can be typed, each with its type and its help.
@@ -57,9 +76,13 @@ def as_used(stepping: Stepping, request: Request, scheme: Scheme) -> Options:
     )
 
 
-def _default_rtol(request: Request) -> float:
-    matching = float(f"{request.promise / PROMISE_OVER_RTOL:.3g}") if request.method else 0
+def _cautious_rtol(request: Request) -> float:
+    matching = _rounded(request.promise / PROMISE_OVER_RTOL) if request.method else 0
     return by_precision(float64=min(max(matching, 1e-9), 1e-6), float32=1e-5)
+
+
+def _rounded(tolerance: float) -> float:
+    return float(f"{tolerance:.3g}")
 
 
 def _as_tolerance(name: str, value: object, least: float) -> float:

@@ -99,13 +99,15 @@ def solve(
     until, until_valid = validation.as_error_level("until", until)
     valid = inputs.all_of(problem_valid, times_valid, until_valid)
     throw = inputs.as_flag("throw", throw)
-    stepping = options.stepping(request)
+    stepping = options.stepping(request, is_plain=not scenario._has_own_timing())
     has_bar = progress is not None and inputs.as_flag("progress", progress)
     log = active_log.value if throw else None
 
     first = _first_scheme(request, scenario, start, alpha, log)
     flow = NetworkFlow.of(scenario, start, first, Coordinates.of(scenario, start))
     job = Job(flow, stepping, alpha, until, None if valid is True else valid, progress=has_bar)
+    if not inputs.is_top_level():
+        job = replace(job, slope_tolerances=options.tolerances(request, is_plain=False))
     with _waiting(progress) as shown:
         trajectory, used = _integrated(job, flow, request, shown)
 

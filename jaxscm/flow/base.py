@@ -102,6 +102,11 @@ class Flow(eqx.Module):
         return []
 
     @property
+    def is_autonomous(self) -> bool:
+        """Whether the rates are sure not to depend on t."""
+        return False
+
+    @property
     def may_hide_features(self) -> bool:
         """Whether the rates may hold a pulse or a jump in time that is not declared."""
         return False
@@ -159,9 +164,12 @@ class Flow(eqx.Module):
         """
         return jnp.max(jnp.abs(error) / (jnp.abs(y) + floor))
 
-    def seed_error(self, t: Scalar, y: Y, error: Y, floor: Scalar) -> Scalar:
-        """The same, also for any tiny seed that an implicit step would otherwise damp."""
-        return self.relative_error(t, y, error, floor)
+    def seeds(self, y: Y) -> Float[Array, " seeds"]:
+        """The sizes of quantities that may be tiny, and grow until they decide the run's future.
+
+        Each is a norm of something linear in y, so it also measures an error of y.
+        """
+        return jnp.abs(y).ravel()
 
     def is_impossible(self, y: Y) -> Bool[Array, ""]:
         """Whether only numerical error can have led to this y."""

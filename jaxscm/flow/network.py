@@ -125,8 +125,12 @@ class NetworkFlow(Flow):
         return any(isinstance(x, Schedule) for x in self.schedules)
 
     @property
+    def is_autonomous(self) -> bool:
+        return not (self.schedules or self.scenario.terms)
+
+    @property
     def may_hide_features(self) -> bool:
-        return self._has_own_schedule or bool(self.scenario.terms)
+        return self.scenario._has_own_timing()
 
     @property
     def may_chatter(self) -> bool:
@@ -200,12 +204,12 @@ class NetworkFlow(Flow):
         lopsided = jnp.maximum(lopsided, jnp.abs(norms[:, None] - norms))
         return lopsided, jnp.abs(norms[:, None] + norms - 2 * Q)
 
-    def seed_error(self, t: Scalar, y: Rows, error: Rows, floor: Scalar) -> Scalar:
-        """Each unit's overlap with the teacher may be tiny at first."""
-        size = jnp.abs(self.state(t, y).R).max(axis=1)
-        change = jnp.abs(self.state(t, error).R).max(axis=1)
-        in_overlaps = jnp.max(change / (size + floor))
-        return jnp.maximum(self.relative_error(t, y, error, floor), in_overlaps)
+    def seeds(self, y: Rows) -> Float[Array, " seeds"]:
+        """What tells two units apart or two teachers, and each unit's overlap with the teacher."""
+        R = self.coordinates.unit_parts(y)["R"]
+        teachers = jnp.abs(R[:, :, None] - R[:, None]).max(axis=0)
+        parts = *self._differences(y), teachers, jnp.abs(R).max(axis=1)
+        return jnp.concatenate([x.ravel() for x in parts])
 
     def is_impossible(self, y: Rows) -> Bool[Array, ""]:
         Q = self.coordinates.unit_parts(y)["Q"]

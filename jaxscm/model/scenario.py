@@ -36,6 +36,7 @@ from jaxscm.model.spectrum import Spectrum
 from jaxscm.model.state import MAX_UNITS, State
 from jaxscm.model.terms import Context, Example, Term, Terms, Weights, as_terms, gathered
 from jaxscm.schedules.base import AbstractSchedule
+from jaxscm.schedules.custom import Schedule
 
 
 # --8<-- [start:terms]
@@ -266,6 +267,10 @@ class Scenario(fields.Declared):
 
     def _rates_per_unit(self) -> bool:
         return isinstance(self.eta, tuple) or getattr(self.eta, "ndim", 0) > 0
+
+    def _has_own_timing(self) -> bool:
+        """Whether a user's code may make the rates depend on α in any way."""
+        return bool(self.terms) or any(isinstance(x, Schedule) for x in self._schedules().values())
 
     def _speeds(self, alpha: Scalar) -> tuple[Scalar, Scalar]:
         """η times the inputs' largest variance, and how fast all the terms are together."""

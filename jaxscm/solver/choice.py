@@ -55,6 +55,8 @@ def _solver_and_controller(
     flow = field.flow
     rtol = job.stepping.rtol
     atol = job.stepping.atol
+    if field.differentiated and job.slope_tolerances is not None:
+        rtol, atol = job.slope_tolerances
     step_rtol = jnp.maximum(rtol / flow.amplification(y0), jnp.minimum(rtol, 50 * epsilon()))
     slow_tolerance = jax.lax.stop_gradient(flow.slow_tolerance(rtol))
 
@@ -85,13 +87,14 @@ def _solver_and_controller(
         rtol=step_rtol,
         atol=atol,
         beginning=jax.lax.stop_gradient(t0),
+        end=jax.lax.stop_gradient(t1),
         first_step=jax.lax.stop_gradient(jnp.where(t1 > t0, first_step, 0)),
         largest=jax.lax.stop_gradient(RUNAWAY * flow.scale(y0)),
         longest=jax.lax.stop_gradient(longest),
         slow_tolerance=slow_tolerance,
-        handover=Handover.of(job.flow, t1, job.stepping.max_steps) if hands_over else None,
+        handover=Handover.of(job.flow, job.stepping.max_steps) if hands_over else None,
         reach=None if kind is Radau9 else stable_reach(kind),
         is_radau=kind is Radau9,
-        controls_tail=kind is Stabilized6,
+        is_stabilized=kind is Stabilized6,
     )
     return solver, controller

@@ -4,7 +4,7 @@ The usual controller scales a step h by (tolerance/error)^(1/order) (Hairer, Nø
 1993, section II.4). On a plateau and near the learned state the error is tiny, so it lets h grow
 until the fastest mode, with the decay rate ρ, is on the edge of stability. Q and R still look fine,
 but that mode then neither decays nor grows, which ruins gradients and the tail of ε_g. So this
-controller also keeps hρ below 70% of the solver's limit, with ρ from `stiffness.py`.
+controller also keeps hρ well inside the solver's limit, with ρ from `stiffness.py`.
 
 That is one of several limits, each with a reason of its own. `_limits` lists them, and the shortest
 counts. The controller is never differentiated.
@@ -22,17 +22,19 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
 from jaxscm._core.precision import Scalar, epsilon
-from jaxscm.flow.base import Y
+from jaxscm.flow.base import Flow, Y
 from jaxscm.solver.arguments import Arguments, StepReport
 from jaxscm.solver.handover import Handover
 from jaxscm.solver.jumps import Approach
 from jaxscm.solver.multirate import first_interval
 from jaxscm.solver.record import Attempt, RunRecord
+from jaxscm.solver.stabilized import Stabilized6
 from jaxscm.solver.stepper import NORM
 from jaxscm.solver.stiffness import Stiffness
 
 # The measure may be far below the tolerance, so a step's error is also kept below this part of it.
 _TAIL = 3e-3
+_SEEDS = 0.5  # Their tolerance in units of rtol. These errors have one sign, and so add up.
 # Tighter limits for a differentiated run with a slow part, whose extrapolation is less stable than
 # the solver.
 _SLOW_REACH = 0.75
@@ -50,7 +52,7 @@ class ControllerState(NamedTuple):
 
 @functools.cache
 def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
-    """The largest step × decay rate to allow: 70% of the stability limit. None for no limit."""
+    """The largest step × decay rate to allow, well inside the stability limit. None for no limit."""
     if issubclass(solver_type, diffrax.AbstractImplicitSolver):
         return None
     if not issubclass(solver_type, diffrax.AbstractERK):
@@ -61,7 +63,8 @@ def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
     for row in tableau.a_lower:
         stages.append(z * (1 + row @ stages))
     unstable = np.abs(1 + tableau.b_sol @ stages) > 1
-    return -0.7 * float(z[unstable.argmax()])
+    # Ours follows exp(z) nearly up to its limit, while others hardly damp a mode there.
+    return -(0.85 if solver_type is Stabilized6 else 0.7) * float(z[unstable.argmax()])
 
 
 class Decision(NamedTuple):
@@ -80,14 +83,15 @@ class StableController(eqx.Module):
     rtol: Scalar
     atol: Scalar
     beginning: Scalar
+    end: Scalar
     first_step: Scalar
     largest: Scalar  # Of any entry of y.
     longest: Scalar | None  # Of any step.
     slow_tolerance: Scalar
-    handover: Handover | None  # None if no implicit steps can follow.
+    handover: Handover | None = eqx.field(static=True)  # None if no implicit steps can follow.
     reach: float | None = eqx.field(static=True)  # None for an implicit solver.
     is_radau: bool = eqx.field(static=True)
-    controls_tail: bool = eqx.field(static=True)
+    is_stabilized: bool = eqx.field(static=True)
 
     def _error_control(self, slack: ArrayLike = 0) -> Any:
         return diffrax.PIDController(self.rtol, self.atol + slack, norm=NORM)
@@ -113,12 +117,15 @@ class StableController(eqx.Module):
     ) -> Decision:
         control, stiffness, approach, record, last_jump = state
         size = y0
-        if record.propagated is not None and self.controls_tail:
+        error = report.error
+        if self.is_stabilized:
+            error = self._with_seeds(field.flow, y0, y1, error)
+        if record.propagated is not None and self.is_stabilized:
             # An entry keeps the slow part's error from when it was largest; rtol applies to that.
             size = record.propagated.peak
         kept, start, end, jumped, control, _ = self._error_control(
             record.chatter.slack
-        ).adapt_step_size(t0, t1, size, y1, None, report.error, error_order, control)
+        ).adapt_step_size(t0, t1, size, y1, None, error, error_order, control)
         # After a step that has overflowed, the error over the tolerance is ∞/∞.
         length = jax.lax.stop_gradient(jnp.where(jnp.isnan(end), (t1 - t0) / 5, end - start))
         if approach is not None:
@@ -132,11 +139,34 @@ class StableController(eqx.Module):
         if self.reach is not None and field.history is None:
             stiffness = stiffness.after(step.field.flow, step.field.inside(step.t), step.y)
         is_stiff = self._is_stiff(step, length, stiffness.radius, last_jump)
-        length = functools.reduce(jnp.minimum, self._limits(step, stiffness.radius, last_jump), length)
+        length = functools.reduce(
+            jnp.minimum, self._limits(step, stiffness.radius, last_jump), length
+        )
 
         end, approach = field.shorten(start, start + length)
         state = ControllerState(control, stiffness, approach, record, last_jump)
+        start = jnp.where(self._has_learned(step), self.end, start)
         return Decision(kept, start, end, jumped, self._is_lost(step, length), is_stiff, state)
+
+    def _with_seeds(self, flow: Flow, y0: Y, y1: Y, error: Y) -> Y:
+        """The error, raised to where it stands beside the seeds that grow.
+
+        A part δ of a seed shifts the end of its plateau, and then moves y by about δ.
+        """
+        y0, y1, error = jax.lax.stop_gradient((y0, y1, error))
+        seeds = flow.seeds(y1)
+        allowed = _SEEDS * self.rtol * seeds + flow.rounding(y0) / 10
+        worst = jnp.where(seeds > flow.seeds(y0), flow.seeds(error) / allowed, 0).max()
+        return jnp.maximum(jnp.abs(error), worst * (self.atol + self.rtol * jnp.abs(y1)))
+
+    def _has_learned(self, step: Attempt) -> Bool[Array, ""] | bool:
+        """Whether the measure is lost in rounding, and nothing will move y again."""
+        flow = step.field.flow
+        if not (self.is_stabilized and flow.is_autonomous):
+            return False
+        is_zero = flow.measure(step.t, step.y) <= flow.rounding(step.y) / 4
+        speed = jnp.abs(step.y - step.y0).max() / (step.t1 - step.t0)
+        return step.kept & is_zero & (speed * (self.end - step.t) <= self.atol / 100)
 
     def _is_stiff(
         self, step: Attempt, accurate: Scalar, radius: Scalar, last_jump: Scalar
@@ -147,7 +177,11 @@ class StableController(eqx.Module):
         stable = self._for_stability(step, radius)
         # Another limit may keep the step so short that the error control cannot propose as much.
         is_quiet = accurate > jnp.minimum(1.5 * stable, 5 * (step.t1 - step.t0))
-        return step.kept & is_quiet & self.handover.is_due(last_jump, step.t, stable)
+        return (
+            step.kept
+            & is_quiet
+            & self.handover.is_due(step.t - last_jump, self.end - step.t, stable)
+        )
 
     def _limits(self, step: Attempt, radius: Scalar, last_jump: Scalar) -> Iterator[Scalar]:
         """The longest next step, for each reason that applies. `radius` is the Jacobian's."""
@@ -164,7 +198,7 @@ class StableController(eqx.Module):
             shortest = 16 * epsilon() * (step.t + self.first_step)
             yield jnp.maximum(self._for_stability(step, radius), shortest)
             yield jnp.maximum(self._for_derivatives(step, radius), shortest)
-        if self.controls_tail:
+        if self.is_stabilized:
             yield self._for_the_tail(step, radius)
 
     def _while_the_slow_part_holds(self, step: Attempt) -> Scalar:
@@ -197,7 +231,7 @@ class StableController(eqx.Module):
     def _for_the_tail(self, step: Attempt, radius: Scalar) -> Scalar:
         """Keeps the error small beside the measure, however far that has fallen."""
         allowed = _TAIL * step.field.flow.measure(step.t, step.y)
-        allowed += 4 * epsilon() * jnp.abs(step.y).max()
+        allowed += step.field.flow.rounding(step.y) / 4
         factor = (allowed / jnp.abs(step.report.error).max()) ** (1 / step.error_order)
         # Rounding in the rates can pass for an error, so this limit stops at 2/radius.
         longest = jnp.fmax((step.t1 - step.t0) * factor, 2 / radius)

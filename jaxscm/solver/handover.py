@@ -5,7 +5,8 @@ It pays once three things hold: stability alone limits the explicit step; the ru
 such steps, so its fast modes are at rest; and many more lie ahead. A run never goes back.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,21 +24,21 @@ _IMPLICIT_STEPS = 20  # About as many finish a run that is coming to rest.
 _LONG = 1e4
 
 
-class Handover(NamedTuple):
-    """In stable explicit steps."""
+@dataclasses.dataclass(frozen=True)
+class Handover:
+    """How many stable explicit steps must lie behind and ahead."""
 
-    behind: Any
-    ahead: Any
-    end: Scalar  # Of the run.
+    behind: int
+    ahead: int
 
     @classmethod
-    def of(cls, flow: Flow, end: Scalar, max_steps: int) -> "Handover":
+    def of(cls, flow: Flow, max_steps: int) -> "Handover":
         ahead = max(_STEPS_AHEAD, min(_IMPLICIT_STEPS * flow.implicit_cost, max_steps // 2))
-        return cls(_STEPS_BEHIND + ahead // 100, ahead, jax.lax.stop_gradient(end))
+        return cls(_STEPS_BEHIND + ahead // 100, ahead)
 
-    def is_due(self, since: Scalar, t: Scalar, stable: Scalar) -> Bool[Array, ""]:
-        """For a run whose step is held to `stable`, and whose rates last jumped at `since`."""
-        return (t - since > self.behind * stable) & (self.end - t > self.ahead * stable)
+    def is_due(self, elapsed: Scalar, left: Scalar, stable: Scalar) -> Bool[Array, ""]:
+        """For a run whose step is held to `stable`. `elapsed` counts from the rates' last jump."""
+        return (elapsed > self.behind * stable) & (left > self.ahead * stable)
 
 
 def may_be_long(flow: Flow, times: Any) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -15,11 +16,13 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxscm._core.batching import on_cpu
 from jaxscm._core.differentiation import in_any_mode, in_the_faster_mode, nan_unless
 from jaxscm._core.errors import RUNAWAY, Status
+from jaxscm._core.inputs import Verdict
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow, Named, Y
 from jaxscm.solver.choice import loop_for
-from jaxscm.solver.loop import run_phases
+from jaxscm.solver.loop import Loop, Position, first_position, run_phases
 from jaxscm.solver.options import Job, Phase
+from jaxscm.solver.refill import steps_in_lanes
 
 # Reverse mode keeps this many steps, if they fit in so many numbers, and recomputes the others.
 _CHECKPOINTS = 400
@@ -53,11 +56,16 @@ def integrate(job: Job, forward: bool = False) -> Trajectory:
         fitting = _CHECKPOINT_NUMBERS // (_STATES_PER_CHECKPOINT * job.flow.size)
         reverse = diffrax.RecursiveCheckpointAdjoint(max(8, min(_CHECKPOINTS, fitting)))
         run = in_the_faster_mode(using(None), using(diffrax.ForwardMode()), using(reverse))
-    (over_time, final), (reached, outcome) = run(job)
-    usable = outcome["status"] != Status.BAD_INPUT
-    over_time = jax.tree.map(lambda x: nan_unless(usable & reached, x.T).T, over_time)
-    final = jax.tree.map(lambda x: nan_unless(usable, x), final)
-    return Trajectory(over_time, final, **outcome)
+    return _labelled(*run(job))
+
+
+def integrate_in_lanes(jobs: Job, lanes: int) -> Trajectory:
+    """Many jobs, along the leading axis of all their arrays. It allows forward mode at most."""
+    runs = eqx.filter_vmap(_prepared)(jobs)
+    positions = runs.first
+    for loops in runs.loops:
+        positions = steps_in_lanes(loops, positions, lanes)
+    return eqx.filter_vmap(lambda run, last: _labelled(*_results(run, last, None)))(runs, positions)
 
 
 def fits_one_kernel(job: Job) -> bool:
@@ -66,9 +74,22 @@ def fits_one_kernel(job: Job) -> bool:
     return on_cpu() and is_plain and is_small and not job.progress
 
 
+class _Run(NamedTuple):
+    flow: Flow  # It has begun.
+    times: Float[Array, " time"]
+    valid: Verdict | None
+    loops: list[Loop]  # One for each phase.
+    first: Position
+
+
 @jax.jit
 def _trajectory(job: Job) -> Any:
     """The results that have derivatives, and then the others. No adjoint means values alone."""
+    run = _prepared(job)
+    return _results(run, *run_phases(run.loops, run.first, job.resumption))
+
+
+def _prepared(job: Job) -> _Run:
     flow, t0, y0 = job.flow.begun(differentiated=job.stepping.adjoint is not None)
     times = job.times
     if job.valid is not None:  # Bad input becomes a run of length zero, so it holds up no batch.
@@ -77,38 +98,48 @@ def _trajectory(job: Job) -> Any:
     t1 = times[-1]
     if job.until is not None:
         t1 = jnp.where(flow.measure(t0, y0) > job.until, t1, t0)
-
     loops = [loop_for(phase, job, flow, times, t0, t1, y0) for phase in job.phases]
-    last, paused = run_phases(loops, y0, job.resumption, job.lanes)
+    return _Run(flow, times, job.valid, loops, first_position(loops, y0))
+
+
+def _results(run: _Run, last: Position, paused: Array | None) -> Any:
+    flow, times, valid, loops, first = run
     out_of_steps = loops[0].is_unfinished(last)
-    is_paused = out_of_steps & (last.steps < job.stepping.max_steps)
+    is_paused = out_of_steps & (last.steps < loops[0].max_steps)
+    is_stiff = is_paused & last.is_stiff & (loops[-1].phase != Phase.IMPLICIT)
     for loop in loops:
         last = loop.at_target(last)
-    end = last.t
-    final_y = last.y
 
     # Unreached times hold the final state for now, which keeps NaN out of the other gradients.
-    reached = times <= end
+    reached = times <= last.t
     filled, saved = last.outputs
     is_saved = jnp.expand_dims(reached & (jnp.arange(len(times)) < filled), range(1, saved.ndim))
-    saved = jnp.where(is_saved, saved, flow.saved(final_y))
+    saved = jnp.where(is_saved, saved, flow.saved(last.y))
     distinct = jnp.where(is_paused, 1, jnp.sum(times < times[-1]) + 1)
-    results = flow.over_time(times, saved, distinct), flow.final(end, final_y)
+    results = flow.over_time(times, saved, distinct), flow.final(last.t, last.y)
 
-    flow, control, end, y = jax.lax.stop_gradient((flow, last.controller, end, final_y))
+    flow, control, end, y = jax.lax.stop_gradient((flow, last.controller, last.t, last.y))
     is_accurate, errors = flow.audit(control.record.evidence(end, y))
     is_lost = last.is_lost & ~last.met_target
     causes = {
-        Status.BAD_INPUT: False if job.valid is None else ~job.valid,
+        Status.BAD_INPUT: False if valid is None else ~valid,
         Status.MAX_STEPS: out_of_steps,
-        Status.DIVERGED: is_lost & _has_run_away(flow, y0, end, y, control.stiffness.radius),
+        Status.DIVERGED: is_lost & _has_run_away(flow, first.y, end, y, control.stiffness.radius),
         Status.NUMERICAL_FAILURE: is_lost | flow.is_impossible(y),
         Status.INACCURATE: ~is_accurate,
     }
     status = jnp.select(list(causes.values()), list(causes), Status.SUCCESS)
     outcome = {"end": end, "status": status, "steps": last.steps, "errors": errors}
-    is_stiff = is_paused & last.is_stiff & (Phase.IMPLICIT not in job.phases)
     return results, (reached, outcome | {"is_stiff": is_stiff, "paused": paused})
+
+
+def _labelled(results: tuple[Named, Named], others: tuple[Array, Named]) -> Trajectory:
+    over_time, final = results
+    reached, outcome = others
+    usable = outcome["status"] != Status.BAD_INPUT
+    over_time = jax.tree.map(lambda x: nan_unless(usable & reached, x.T).T, over_time)
+    final = jax.tree.map(lambda x: nan_unless(usable, x), final)
+    return Trajectory(over_time, final, **outcome)
 
 
 def _has_run_away(flow: Flow, y0: Y, t: Scalar, y: Y, radius: Scalar) -> Bool[Array, ""]:

@@ -76,12 +76,16 @@ class Position(NamedTuple):
     own: dict[Phase, OwnPart]
 
 
+def first_position(loops: list["Loop"], y0: Y) -> Position:
+    position = loops[0].beginning(y0)
+    own = {loop.phase: loop.own_beginning(position) for loop in loops}
+    return jax.tree.map(jnp.asarray, position._replace(own=own))
+
+
 def run_phases(
-    loops: list["Loop"], y0: Y, resumption: Resumption | None, lanes: int | None
+    loops: list["Loop"], position: Position, resumption: Resumption | None
 ) -> tuple[Position, Array | None]:
     """The last position. With a `resumption`, also the state for the next one."""
-    position = loops[0].beginning(y0)
-    position = position._replace(own={x.phase: x.own_beginning(position) for x in loops})
     limit: Any = loops[0].max_steps
     if resumption is not None:
         fresh, unravel = ravel_pytree(position)
@@ -163,7 +167,9 @@ class Loop(eqx.Module):
         solver = self.solver.init(*first_step)
         if self.until is None:
             return OwnPart(solver, None)
-        shapes = eqx.filter_eval_shape(lambda *x: self.solver.step(*x)[2], *first_step, solver, False)
+        shapes = eqx.filter_eval_shape(
+            lambda *x: self.solver.step(*x)[2], *first_step, solver, False
+        )
         blank = jax.tree.map(jnp.zeros_like, shapes)
         return OwnPart(solver, {"t0": first.t, "t1": first.step_end, **blank})
 
@@ -178,7 +184,7 @@ class Loop(eqx.Module):
             checkpoints=getattr(self.adjoint, "checkpoints", None),
         )
 
-    def step(self, old: Position) -> Position:
+    def step(self, old: Position, saves: Bool[Array, ""] | bool = True) -> Position:
         flow = self.field.flow
         jumped = False if old.jumped is None else old.jumped
         old_solver = old.own[self.phase].solver
@@ -207,7 +213,7 @@ class Loop(eqx.Module):
             steps=old.steps + 1,
             is_lost=decision.is_lost,
             is_stiff=old.is_stiff | (decision.is_stiff & ~met_target & ~decision.is_lost),
-            outputs=self._saved(old.outputs, between, decision.kept),
+            outputs=self._saved(old.outputs, between, decision.kept & saves),
             met_target=met_target,
             progress=self.meter.step(old.progress, (t - self.t0) / (self.t1 - self.t0)),
             own=old.own | {self.phase: own},

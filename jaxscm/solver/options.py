@@ -28,9 +28,9 @@ class Stepping:
     """The tolerances are traced, so changing them compiles nothing."""
 
     rtol: Any = option(
-        float, "Relative tolerance: 1e-9, or looser for the η² term's series.", static=False
+        float, "Relative tolerance; by default what the promised accuracy needs.", static=False
     )
-    atol: Any = option(float, "Absolute tolerance: rtol/100.", static=False)
+    atol: Any = option(float, "Absolute tolerance; rtol/100 if rtol is given.", static=False)
     max_steps: int = option(int, f"Step limit: {MAX_STEPS}.", MAX_STEPS)
     # None picks a solver by whether the run is differentiated, and an adjoint by how many numbers.
     solver: Any = option(None)
@@ -87,13 +87,12 @@ class Job:
     until: Scalar | None = None  # The run ends where the flow's measure falls to this.
     valid: Verdict | None = None  # The checks whose outcome is known only at run time.
     resumption: Resumption | None = None
+    slope_tolerances: tuple[Any, Any] | None = None  # rtol and atol, if the run is differentiated.
     # Whether the compiled program shows a bar of its own.
     progress: bool = dataclasses.field(default=False, metadata={"static": True})
     phases: tuple[Phase, ...] = dataclasses.field(default=tuple(Phase), metadata={"static": True})
     # Whether a run that has no implicit phase stops where one is due, for the caller to add it.
     may_stop: bool = dataclasses.field(default=False, metadata={"static": True})
-    # Under `vmap`, how many runs advance at a time; see `refill.py`. None is all of them.
-    lanes: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def with_adjoint(self, adjoint: diffrax.AbstractAdjoint | None) -> "Job":
         return dataclasses.replace(

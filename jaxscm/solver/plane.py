@@ -50,7 +50,9 @@ class SlowPlane(NamedTuple):
         sample = jax.checkpoint(lambda point: flow.slow(*point), prevent_cse=False)
         return SlowPlane(self.slope, saved, *jax.lax.map(sample, (times, saved)))
 
-    def moved(self, flow: Flow, times: Array, states: Array, wanted: Bool[Array, ""]) -> "SlowPlane":
+    def moved(
+        self, flow: Flow, times: Array, states: Array, wanted: Bool[Array, ""]
+    ) -> "SlowPlane":
         """`through` these points if that is `wanted`."""
         # A loop and not a `cond`, which under vmap would run in any case.
         return jax.lax.while_loop(

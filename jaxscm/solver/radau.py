@@ -122,7 +122,9 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
         resolvent = jacobian.resolvent(SHIFTS / step.length)
         ties = Ties.of(step.y0)
         # A derivative may be the seed that the values lack.
-        growth = growth_rate(jacobian, step.y0, 1 / step.length, None if field.differentiated else ties)
+        growth = growth_rate(
+            jacobian, step.y0, 1 / step.length, None if field.differentiated else ties
+        )
 
         fixed = jax.lax.stop_gradient(self)
         solution = fixed._solved(step, ties.kept_by(resolvent), plane)
@@ -200,7 +202,9 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
             only_first = jnp.zeros((len(SHIFTS), *defect.shape), complex).at[0].set(defect)
             off = resolvent(only_first)[0].real - change
             y1 = step.y0 + search.stages[-1]
-            relative = flow.seed_error(step.t1, y1, off, flow.rounding(step.y0) / _RELATIVE)
+            floor = flow.rounding(step.y0) / _RELATIVE
+            in_seeds = jnp.max(flow.seeds(off) / (flow.seeds(y1) + floor))
+            relative = jnp.maximum(flow.relative_error(step.t1, y1, off, floor), in_seeds)
             error = jnp.maximum(error, jnp.maximum(jnp.abs(off), allowed * relative / _RELATIVE))
         return error
 
@@ -252,7 +256,9 @@ def _with_derivatives(
     A step that has failed passes none on, so its NaN cannot reach a gradient.
     """
     given = step[:-1]
-    usable = jax.tree.map(functools.partial(jnp.where, is_kept), given, jax.lax.stop_gradient(given))
+    usable = jax.tree.map(
+        functools.partial(jnp.where, is_kept), given, jax.lax.stop_gradient(given)
+    )
     step = _Step(*usable, NODES)
     passes = 1 if solution.plane is None else _DERIVATIVE_PASSES
 

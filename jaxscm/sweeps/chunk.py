@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxscm._core.batching import on_cpu
 from jaxscm._core.errors import AccuracyWarning, SeedWarning, Status
 from jaxscm._core.precision import Scalar
 from jaxscm._core.settings import with_default_settings
@@ -20,11 +21,12 @@ from jaxscm.model.coverage import has_own_activation, too_wide
 from jaxscm.model.seeds import first_lost_seed
 from jaxscm.model.validation import are_possible, with_tables
 from jaxscm.results.sweep_table import Layout, blank
-from jaxscm.solver.options import Job, Stepping
+from jaxscm.solver.options import Job, Phase, Stepping
 from jaxscm.sweeps.columns import take
 from jaxscm.sweeps.devices import idle_device
 from jaxscm.sweeps.grid import Problems
 from jaxscm.sweeps.kernel import Kernel, Solved, solve_batch
+from jaxscm.sweeps.outputs import Outputs
 
 Row = tuple[int, int]  # A part of the task, and a point of that part.
 Batch = tuple[Scenario, State]  # Their arrays have a leading axis of points.
@@ -37,12 +39,13 @@ class Recipe(NamedTuple):
     coordinates: Coordinates
     request: Request
     first: Scheme
-    room: int
+    room: int  # For so many points in a batch.
+    lanes: int | None  # As in `Kernel`.
 
 
 class Task(NamedTuple):
     parts: list[tuple[Recipe, Problems]]
-    kernel: Kernel
+    outputs: Outputs
     alpha: np.ndarray  # Padded.
     until: Scalar | None
     target: Scalar | None
@@ -104,18 +107,24 @@ def _too_wide(task: Task, rows: list[Row], solved: Solved) -> Iterator[tuple[Any
 def _batches(
     task: Task, scheme: Scheme, waiting: list[Row], device: Any, check_wanted: Callable[[], None]
 ) -> Iterator[tuple[list[Row], Batch, Solved]]:
-    for rows in _sharing_a_program(task, scheme, waiting):
+    """A point that turns out to be stiff comes twice: unfinished, and then with implicit steps."""
+
+    def solved_with(phases: tuple[Phase, ...], rows: list[Row]) -> Iterator[Any]:
         recipe = task.parts[rows[0][0]][0]
         room = recipe.room
-        if not task.kernel.in_turn and scheme != recipe.first:
-            room = max(room // 8, 1)  # Few points need a second try, and each takes more memory.
+        lanes = recipe.lanes
+        if scheme != recipe.first or Phase.IMPLICIT in phases:
+            # Few points need a second try, and each takes more memory.
+            room = room if on_cpu() else max(room // 8, 1)
+            lanes = None if on_cpu() else lanes
         while rows:
             check_wanted()
             batch = _stacked(task, scheme, rows[:room])
             flows = NetworkFlow.of(*batch, scheme, recipe.coordinates)
-            job = Job(flows, recipe.stepping, task.alpha, task.until)
+            job = Job(flows, recipe.stepping, task.alpha, task.until, phases=phases, may_stop=True)
+            kernel = Kernel(task.outputs, lanes and min(lanes, room))
             try:
-                solved = solve_batch(task.kernel, job, task.target, room, device, check_wanted)
+                solved = solve_batch(kernel, job, task.target, room, device, check_wanted)
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error) or room == 1:
                     raise
@@ -123,6 +132,14 @@ def _batches(
                 continue
             yield rows[:room], batch, solved
             rows = rows[room:]
+
+    for alike in _sharing_a_program(task, scheme, waiting):
+        stiff: list[Row] = []
+        for rows, batch, solved in solved_with((Phase.EXPLICIT,), alike):
+            stiff += itertools.compress(rows, solved.is_stiff)
+            yield rows, batch, solved
+        if stiff:
+            yield from solved_with(tuple(Phase), stiff)
 
 
 def _sharing_a_program(task: Task, scheme: Scheme, rows: list[Row]) -> Iterable[list[Row]]:

@@ -1,7 +1,7 @@
 """The compiled program that solves a batch of points on one device.
 
-A CPU core solves them one after another, so each takes only its own steps. A GPU takes them all
-at once under `vmap`.
+A GPU advances many points together, in the lanes of `solver/refill.py`. So does a CPU core if one
+point would leave its vector units empty. Otherwise it solves them one after another.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from jaxtyping import Array, Int
 
 from jaxscm._core.background import wait_for
 from jaxscm._core.compiling import Jitted
+from jaxscm._core.inputs import all_of
 from jaxscm._core.precision import Scalar
 from jaxscm.averages import Errors
 from jaxscm.curves.curve import labelled
@@ -22,8 +23,8 @@ from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State, equations
 from jaxscm.model.paths import with_numbers
 from jaxscm.model.validation import check_schedules
-from jaxscm.solver.driver import in_slices
-from jaxscm.solver.integration import fits_one_kernel, integrate
+from jaxscm.solver.driver import in_slices, is_paused
+from jaxscm.solver.integration import Trajectory, fits_one_kernel, integrate, integrate_in_lanes
 from jaxscm.solver.options import Job, Resumption
 from jaxscm.sweeps.columns import take
 from jaxscm.sweeps.outputs import Outputs, slope_name
@@ -35,12 +36,13 @@ class Solved(NamedTuple):
     variables: dict[str, Any]
     final: State
     errors: Errors
+    is_stiff: Array
     paused: Array | None
 
 
 class Kernel(NamedTuple):
     outputs: Outputs
-    in_turn: bool
+    lanes: int | None  # How many points take their steps together, or None for one at a time.
 
 
 def _problem(job: Job) -> tuple[Scenario, State]:
@@ -53,30 +55,41 @@ def _with_problem(job: Job, scenario: Scenario, start: State) -> Job:
     return replace(job, flow=job.flow.changed(scenario=scenario, start=start))
 
 
-def _solve_point(outputs: Outputs, job: Job, target: Scalar | None) -> Solved:
-    assert isinstance(job.flow, NetworkFlow)
-    scheme = job.flow.scheme
+def _varied(job: Job, changes: dict[str, Array], is_wanted: Any, outputs: Outputs) -> Job:
+    """One point's job, with these `changes` added to the numbers that are differentiated."""
     scenario, start = _problem(job)
-    valid = check_schedules(scenario, start.alpha, job.times[-1])
-    job = replace(job, valid=None if valid is True else valid)
+    valid = all_of(is_wanted, check_schedules(scenario, start.alpha, job.times[-1]))
+    numbers = jax.tree.map(jnp.add, outputs.numbers(scenario, start), changes)
+    job = _with_problem(job, *with_numbers(scenario, start, numbers))
+    return replace(job, valid=None if valid is True else valid)
 
-    def solve(numbers: dict[str, Array]) -> tuple[dict[str, Array], Solved]:
-        varied, first = with_numbers(scenario, start, numbers)
-        trajectory = integrate(_with_problem(job, varied, first))
-        curve = labelled(trajectory, alpha=job.times, until=job.until)
-        last = curve.eps_g[-1]
-        if job.until is not None:
-            last = equations.eps_g(varied, equations.averages_for(varied, scheme), curve.final)
-        variables = outputs.measure(curve, last, target)
-        smooth = {name: variables[name] for name in outputs.with_slopes}
-        return smooth, Solved(
-            variables, curve.final, Errors(**trajectory.errors), trajectory.paused
-        )
 
-    numbers = outputs.numbers(scenario, start)
-    if not numbers:
-        return solve({})[1]
-    slopes, solved = jax.jacfwd(solve, has_aux=True)(numbers)
+def _measured(outputs: Outputs, job: Job, trajectory: Trajectory, target: Scalar | None) -> Solved:
+    assert isinstance(job.flow, NetworkFlow)
+    scenario = job.flow.scenario
+    curve = labelled(trajectory, alpha=job.times, until=job.until)
+    last = curve.eps_g[-1]
+    if job.until is not None:
+        averages = equations.averages_for(scenario, job.flow.scheme)
+        last = equations.eps_g(scenario, averages, curve.final)
+    variables = outputs.measure(curve, last, target)
+    errors = Errors(**trajectory.errors)
+    return Solved(variables, curve.final, errors, trajectory.is_stiff, trajectory.paused)
+
+
+def _with_slopes(
+    outputs: Outputs, solve: Callable[[dict[str, Array]], Solved], example: tuple[Scenario, State]
+) -> Solved:
+    """`solve` takes the changes of `_varied`, for one point or for all alike."""
+    changes = jax.tree.map(jnp.zeros_like, outputs.numbers(*example))
+    if not changes:
+        return solve({})
+
+    def smooth(changes: dict[str, Array]) -> tuple[dict[str, Array], Solved]:
+        solved = solve(changes)
+        return {name: solved.variables[name] for name in outputs.with_slopes}, solved
+
+    slopes, solved = jax.jacfwd(smooth, has_aux=True)(changes)
     for name, by_path in slopes.items():
         unknown = jnp.isnan(solved.variables[name]).T
         for path, slope in by_path.items():
@@ -86,25 +99,42 @@ def _solve_point(outputs: Outputs, job: Job, target: Scalar | None) -> Solved:
 
 def _solve_batch(kernel: Kernel, job: Job, target: Scalar | None, count: Int[Array, ""]) -> Solved:
     """The flow's problem and the paused state have a leading axis, of which `count` matter."""
+    outputs, lanes = kernel
+    wanted = jnp.arange(len(_problem(job)[1].Q)) < count
+    if lanes is None:
+        return _in_turn(outputs, job, target, wanted)
 
+    def solve(changes: dict[str, Array]) -> Solved:
+        def one(problem: tuple[Scenario, State], is_wanted: Array) -> Job:
+            return _varied(_with_problem(job, *problem), changes, is_wanted, outputs)
+
+        jobs = jax.vmap(one)(_problem(job), wanted)
+        trajectories = integrate_in_lanes(jobs, lanes)
+        return jax.vmap(lambda *x: _measured(outputs, *x, target))(jobs, trajectories)
+
+    return _with_slopes(outputs, solve, jax.tree.map(lambda x: x[0], _problem(job)))
+
+
+def _in_turn(outputs: Outputs, job: Job, target: Scalar | None, wanted: Array) -> Solved:
     def one(row: tuple[Scenario, State, Any]) -> Solved:
         scenario, start, paused = row
         point = _with_problem(job, scenario, start)
         if job.resumption:
             point = replace(point, resumption=job.resumption._replace(state=paused))
-        return _solve_point(kernel.outputs, point, target)
 
-    scenarios, starts = _problem(job)
-    rows = scenarios, starts, job.resumption.state if job.resumption else None
-    if not kernel.in_turn:
-        return jax.vmap(one)(rows)
+        def solve(changes: dict[str, Array]) -> Solved:
+            varied = _varied(point, changes, True, outputs)
+            return _measured(outputs, varied, integrate(varied), target)
+
+        return _with_slopes(outputs, solve, (scenario, start))
+
+    rows = *_problem(job), job.resumption.state if job.resumption else None
     solve = jax.jit(one)
 
     def skip(row: Any) -> Solved:
         return jax.tree.map(jnp.zeros_like, solve.eval_shape(row))
 
     # Unlike a loop up to `count`, a scan lets JAX drop diffrax's unused callbacks.
-    wanted = jnp.arange(len(starts.Q)) < count
     return jax.lax.map(lambda row: jax.lax.cond(row[0], solve, skip, row[1]), (wanted, rows))
 
 
@@ -121,18 +151,19 @@ def solve_batch(
 
     count = len(_problem(job)[1].Q)
     first = points(0)
-    program = _PROGRAMS[kernel.in_turn and fits_one_kernel(first)]
+    program = _PROGRAMS[fits_one_kernel(first)]
     filled = points(np.minimum(np.arange(room), count - 1))
     filled, *others = jax.device_put((filled, target, np.int32(count)), device)
 
-    def advance(resumption: Resumption | None) -> tuple[Solved, Array | None, Array]:
+    def advance(resumption: Resumption | None) -> tuple[Solved, Array | None, bool]:
         resumed = replace(filled, resumption=jax.device_put(resumption, device))
         solved = program(kernel, resumed, *others)
         wait_for(solved.variables["status"])
-        return solved._replace(paused=None), solved.paused, solved.variables["status"]
+        goes_on = is_paused(solved.variables["status"], solved.is_stiff)
+        return solved._replace(paused=None), solved.paused, goes_on
 
     # A core takes so few points only if each is costly. A pause would lose the slopes.
-    if kernel.in_turn and room <= _FEW_POINTS and not kernel.outputs.wrt:
+    if kernel.lanes is None and room <= _FEW_POINTS and not kernel.outputs.wrt:
         for solved in in_slices(advance, first, room):  # noqa: B007
             check()
     else:

@@ -17,9 +17,11 @@ from jaxscm.activations.table import ActivationTable
 from jaxscm.averages import Request, Scheme
 from jaxscm.curves.options import Options
 from jaxscm.flow.coordinates import Coordinates
+from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State, declared, validation
 from jaxscm.results.sweep_table import Layout, Table, bytes_per_point
-from jaxscm.solver.options import Stepping
+from jaxscm.solver.integration import fits_one_kernel
+from jaxscm.solver.options import Job, Stepping
 from jaxscm.sweeps.chunk import Recipe
 from jaxscm.sweeps.devices import Capacity, Demand
 from jaxscm.sweeps.grid import MAX_POINTS, Grid
@@ -45,7 +47,8 @@ class StructurePlan(NamedTuple):
     def recipe(self, capacity: Capacity, most: int = MAX_POINTS) -> Recipe:
         share = min(math.ceil(self.points / capacity.devices), most)
         room = capacity.room(self.demand, share)
-        return Recipe(self.stepping, self.coordinates, self.request, self.first, room)
+        lanes = capacity.lanes(self.demand, self.points)
+        return Recipe(self.stepping, self.coordinates, self.request, self.first, room, lanes)
 
 
 def as_options(given: dict[str, Any]) -> Options:
@@ -61,7 +64,7 @@ def as_options(given: dict[str, Any]) -> Options:
 
 
 def plan_structure(
-    grid: Grid, structure: int, alpha: np.ndarray, outputs: Outputs, options: Options
+    grid: Grid, structure: int, alpha: np.ndarray, outputs: Outputs, options: Options, until: Any
 ) -> StructurePlan:
     points = grid.points_of(structure)
     spread = points[np.linspace(0, len(points) - 1, min(len(points), _SAMPLES)).astype(int)]
@@ -94,18 +97,24 @@ def plan_structure(
     varied = [path.partition(".")[0] for path in (*(x.key for x in grid.columns), *outputs.wrt)]
     coordinates = Coordinates.of(scenario, start, varied)
     adjoint = diffrax.ForwardMode() if outputs.wrt else None
-    stepping = dataclasses.replace(options.stepping(request), adjoint=adjoint)
+    is_plain = not (outputs.wrt or scenario._has_own_timing())
+    stepping = dataclasses.replace(options.stepping(request, is_plain), adjoint=adjoint)
     layout = outputs.layout(scenario, start, len(alpha))
     tabulated = validation.with_tables(scenario, first)
-    demand = _demand(tabulated, coordinates, first, len(alpha), passes, layout)
+    flow = NetworkFlow.of(tabulated, start, first, coordinates)
+    # A series is a long loop of its own. Only a single kernel can be laid out in lanes.
+    suits_lanes = flow.is_exact and fits_one_kernel(Job(flow, stepping, alpha, until))
+    demand = _demand(flow, len(alpha), passes, layout, fills_vectors=not suits_lanes or passes > 1)
     together = len(grid) if any(first.tables) else len(points)
     return StructurePlan(stepping, coordinates, request, first, layout, demand, together)
 
 
 def default_chunk_size(capacity: Capacity, plans: list[StructurePlan], table: Table) -> int:
-    rooms = [each.recipe(capacity).room for each in plans]
-    if capacity.in_turn:  # Several chunks for each core, so that all cores finish together.
-        size = min(*rooms, math.ceil(table.points / (4 * capacity.lanes)))
+    recipes = [each.recipe(capacity) for each in plans]
+    rooms = [recipe.room for recipe in recipes]
+    if capacity.is_cpu:  # Several chunks for each core, so that all cores finish together.
+        lanes = max(recipe.lanes or 1 for recipe in recipes)
+        size = min(*rooms, lanes * math.ceil(table.points / (4 * capacity.batches * lanes)))
     else:
         size = min(sum(rooms), math.ceil(table.points / capacity.devices))
     size = max(size, math.ceil(table.points / _MOST_CHUNKS))
@@ -124,14 +133,11 @@ def _effort(scheme: Scheme) -> tuple[Any, ...]:
 
 
 def _demand(
-    scenario: Scenario,
-    coordinates: Coordinates,
-    scheme: Scheme,
-    times: int,
-    passes: int,
-    layout: Layout,
+    flow: NetworkFlow, times: int, passes: int, layout: Layout, fills_vectors: bool
 ) -> Demand:
-    *_, student, teacher = scenario._activations()
+    coordinates = flow.coordinates
+    scheme = flow.scheme
+    *_, student, teacher = flow.scenario._activations()
     network = student, teacher, coordinates.K, coordinates.M
     pairs, rates = scheme.sizes(*network)
     stepping = 60 * coordinates.size + 4 * rates  # The stages and the waypoints.
@@ -140,4 +146,4 @@ def _demand(
     working_bytes = (passes * (stepping + saving) + auditing) * dtype().itemsize
     tables = sum(2 * g.values.nbytes for g in (student, teacher) if isinstance(g, ActivationTable))
     work = passes * (rates + coordinates.size)
-    return Demand(work, bytes_per_point(layout), working_bytes, tables)
+    return Demand(work, bytes_per_point(layout), working_bytes, tables, fills_vectors)

@@ -25,7 +25,6 @@ from jaxscm.sweeps.chunk import Chunk, Recipe, Task
 from jaxscm.sweeps.description import empty_dataset
 from jaxscm.sweeps.grid import MAX_POINTS, Grid, Points, as_axes
 from jaxscm.sweeps.identity import identity
-from jaxscm.sweeps.kernel import Kernel
 from jaxscm.sweeps.outputs import as_names, as_outputs
 from jaxscm.sweeps.planning import as_options, default_chunk_size, plan_structure
 from jaxscm.sweeps.starts import with_drawn_starts
@@ -109,7 +108,8 @@ def sweep(
     grid = Grid(scenario, start, axes, as_names("wrt", wrt or ()))
     examples = (grid.problem(grid.points_of(n)[0]) for n in range(grid.structures))
     outputs = as_outputs(keep, wrt, **levels, examples=examples)
-    plans = [plan_structure(grid, n, alpha, outputs, chosen) for n in range(grid.structures)]
+    structures = range(grid.structures)
+    plans = [plan_structure(grid, n, alpha, outputs, chosen, levels["until"]) for n in structures]
     _require_a_possible_point(grid, alpha)
 
     layout = widest(each.layout for each in plans)
@@ -135,9 +135,8 @@ def sweep(
         results.begin(size)
         recipes = [each.recipe(capacity, size) for each in plans]
         times = padded(alpha, start.Q.size + start.R.size)
-        kernel = Kernel(outputs, capacity.in_turn)
         float64 = dtype() == np.float64
-        task = Task([], kernel, times, levels["until"], levels["target"], layout, float64)
+        task = Task([], outputs, times, levels["until"], levels["target"], layout, float64)
         _gather(results, workers.run(_tasks(results, size, grid, recipes, task)), progress)
     dataset = results.dataset()
     _report(dataset, grid, alpha, throw)

@@ -19,7 +19,8 @@ from jaxscm.sweeps.devices import Capacity, local_capacity
 from jaxscm.sweeps.grid import Points
 
 # A cluster may fill up later, so its work is cut for at least so many threads and workers.
-_LANES_TO_COME, _DEVICES_TO_COME = 64, 32
+_THREADS_TO_COME = 64
+_DEVICES_TO_COME = 32
 _PATIENCE = 5.0  # Seconds without a worker.
 KILLED = (
     "The workers of one chunk died more often than Dask's distributed.scheduler.allowed-failures. "
@@ -44,8 +45,8 @@ class Workers:
         while not self._wait([asked]):
             pass
         threads = self._client.nthreads().values()
-        lanes, devices = max(sum(threads), _LANES_TO_COME), max(len(threads), _DEVICES_TO_COME)
-        return asked.result()._replace(lanes=lanes, devices=devices)
+        batches = max(sum(threads), _THREADS_TO_COME)
+        return asked.result()._replace(batches=batches, devices=max(len(threads), _DEVICES_TO_COME))
 
     def run(
         self, tasks: Iterable[tuple[Points, Task]]
@@ -89,7 +90,9 @@ class Workers:
 
 def _in_threads(tasks: Iterable[tuple[Points, Task]]) -> Iterator[tuple[Points, Chunk]]:
     """After Ctrl-C, each thread ends at its next pause."""
-    lanes, device, ended = local_capacity().lanes, default_device(), threading.Event()
+    batches = local_capacity().batches
+    device = default_device()
+    ended = threading.Event()
 
     def check_wanted() -> None:
         if ended.is_set():
@@ -101,7 +104,7 @@ def _in_threads(tasks: Iterable[tuple[Points, Task]]) -> Iterator[tuple[Points, 
 
     try:
         yield from _as_finished(
-            tasks, lambda task: in_background(solve, task), first_finished, lambda: lanes + 1
+            tasks, lambda task: in_background(solve, task), first_finished, lambda: batches + 1
         )
     finally:
         ended.set()
