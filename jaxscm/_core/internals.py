@@ -26,6 +26,8 @@ def _optional(module: str, name: str) -> Any:
 
 # A loop that reverse mode can pass through. diffrax and optimistix are built on it.
 while_loop = equinox.internal.while_loop
+# Whether a condition holds anywhere in a batch. Under `vmap` the result is one for all.
+in_any_lane = equinox.internal.unvmap_any
 
 # JAX picks its cache's compression by what is installed, and has no public way to undo it.
 decompress_executable = _optional("jax._src.compilation_cache", "decompress_executable")

@@ -45,11 +45,22 @@ def in_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
         given = list(zip(leaves, jax.tree.leaves(are_batched), strict=True))
         first = structure.unflatten(x[0] if is_batched else x for x, is_batched in given)
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*first)
-        inputs = [_Value(jnp.moveaxis(x, 0, -1), True) if flag else _Value(x) for x, flag in given]
-        results = [jnp.moveaxis(_spread(x, lanes), -1, 0) for x in _run(program, inputs, lanes)]
+        inputs = [_Value(_stored(jnp.moveaxis(x, 0, -1)), True) if flag else _Value(x) for x, flag in given]
+        results = [jnp.moveaxis(_stored(_spread(x, lanes)), -1, 0) for x in _run(program, inputs, lanes)]
         return jax.tree.structure(shapes).unflatten(results), jax.tree.map(lambda _: True, shapes)
 
     return wrapped
+
+
+def _stored(x: Array) -> Array:
+    """x itself, by way of a loop that never runs.
+
+    XLA would merge a transposition into the arithmetic beside it, which then runs one number at a
+    time. It ignores a barrier in that, but merges nothing across a loop.
+    """
+    if not (tracing.is_float(x) and x.size):
+        return x
+    return jax.lax.while_loop(lambda x: x.ravel()[0] < -jnp.inf, jnp.negative, x)
 
 
 def _run(program: Any, inputs: list[_Value], lanes: int) -> list[_Value]:
@@ -61,6 +72,8 @@ def _apply(lanes: int, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
         return [_Value(x) for x in tracing.bind(eqn, [x.array for x in inputs])]
     if eqn.primitive.name in {*tracing.CALLS, "custom_jvp_call"}:
         return _run(tracing.body_of(eqn), inputs, lanes)
+    if eqn.primitive.name == "while":
+        return _looped(eqn, inputs, lanes)
     return [_Value(x, True) for x in _with_lanes(eqn, inputs, lanes)]
 
 
@@ -74,7 +87,7 @@ def _with_lanes(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[Array]:
         return tracing.bind(eqn, [jnp.broadcast_to(_spread(x, lanes), shape) for x in inputs])
     if name == "concatenate":
         return tracing.bind(eqn, [_spread(x, lanes) for x in inputs])
-    if name in ("reshape", "squeeze") and eqn.params.get("dimensions") is None:
+    if name == "squeeze" or (name == "reshape" and eqn.params["dimensions"] is None):
         return [first.reshape(shape)]
     if name == "broadcast_in_dim":
         return [jax.lax.broadcast_in_dim(first, shape, (*eqn.params["broadcast_dimensions"], last))]
@@ -82,6 +95,10 @@ def _with_lanes(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[Array]:
         return [first.transpose(*eqn.params["permutation"], last)]
     if name == "reduce_sum":
         return [_summed(first, eqn.params["axes"], shape)]
+    if name == "dynamic_update_slice" and not any(x.has_lanes for x in inputs[2:]):
+        whole, part = (_spread(x, lanes) for x in inputs[:2])
+        places = [x.array for x in inputs[2:]]
+        return [jax.lax.dynamic_update_slice(whole, part, [*places, jnp.zeros_like(places[0])])]
     if name == "scan":
         return _scanned(eqn, inputs, lanes)
     # JAX's own rule is right for any operation, and may only cost a transposition.
@@ -110,6 +127,27 @@ def _scanned(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[Array]:
     arrays = [x.array for x in stacks]
     last, made = jax.lax.scan(body, initial, arrays, eqn.params["length"], eqn.params["reverse"])
     return [*last, *made]
+
+
+def _looped(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[_Value]:
+    """For a loop whose count is the same in all lanes, and whose other numbers are floats."""
+    for_test = inputs[: eqn.params["cond_nconsts"]]
+    for_body = inputs[len(for_test) :][: eqn.params["body_nconsts"]]
+    initial = inputs[len(for_test) + len(for_body) :]
+    flags = [tracing.is_float(x.array) for x in initial]
+
+    def arrays(values: list[_Value]) -> list[Array]:
+        return [_spread(x, lanes) if flag else x.array for x, flag in zip(values, flags, strict=True)]
+
+    def run(program: Any, constants: list[_Value], carried: list[Array]) -> list[_Value]:
+        return _run(program, [*constants, *map(_Value, carried, flags)], lanes)
+
+    last = jax.lax.while_loop(
+        lambda carried: run(eqn.params["cond_jaxpr"], for_test, carried)[0].array,
+        lambda carried: arrays(run(eqn.params["body_jaxpr"], for_body, carried)),
+        arrays(initial),
+    )
+    return [*map(_Value, last, flags)]
 
 
 def _spread(value: _Value, lanes: int) -> Array:

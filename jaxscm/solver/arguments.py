@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxscm._core.lanes import in_lanes
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow, Slow, Y
 from jaxscm.solver.history import History
@@ -37,12 +36,7 @@ class Arguments:
 @jax.jit  # A solver traces this many times over; jit makes all but the first a cache hit.
 def rates(t: Scalar, y: Y, field: Arguments) -> Y:
     slow = None if field.history is None else field.history.at(t)
-    return rates_given(field.inside(t), y, slow, field)
-
-
-def rates_given(t: Scalar, y: Y, slow: Slow | None, field: Arguments) -> Y:
-    plain = type(field.flow).rates
-    return (plain if field.differentiated else in_lanes(plain))(field.flow, t, y, slow)
+    return field.flow.rates(field.inside(t), y, slow)
 
 
 class StepReport(NamedTuple):

@@ -71,7 +71,7 @@ def _solver_and_controller(
     else:
         method = Stabilized6()
 
-    solver = guarded(method, rtol, atol)
+    solver = guarded(method, rtol, atol) if field.differentiated else method
     longest = (t1 - t0) / _LEAST_STEPS if flow.may_hide_features else None
     first_step = jnp.fmin(0.02 / flow.speed(t0), t1 - t0 if longest is None else longest)
     if field.history is not None:

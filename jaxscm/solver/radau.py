@@ -9,7 +9,6 @@ is unstable wherever W decides stability. Newton's method reads W from its tange
 It is then sampled on the polynomial found, and the plane is moved there, until nothing changes.
 """
 
-import dataclasses
 import functools
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,7 +24,7 @@ from jaxscm._core.precision import Scalar, full_dot
 from jaxscm.flow.base import Slow, Y
 from jaxscm.flow.jacobians import Resolvent
 from jaxscm.solver import collocation
-from jaxscm.solver.arguments import Arguments, StepReport, rates_given
+from jaxscm.solver.arguments import Arguments, StepReport
 from jaxscm.solver.collocation import NODES, SHIFTS, STAGES, Stages, StepPolynomial, mixed
 from jaxscm.solver.growth import Ties, growth_rate
 from jaxscm.solver.plane import SlowPlane
@@ -63,8 +62,9 @@ class _Step(NamedTuple):
 
     def defects(self, stages: Stages, plane: SlowPlane | None) -> Float[Array, "points *y"]:
         states = self.states(stages)
-        slow = None if plane is None else plane.at(self.field.flow.saved(states))
-        rates = jax.vmap(rates_given, (0, 0, 0, None))(self.times, states, slow, self.field)
+        flow = self.field.flow
+        slow = None if plane is None else plane.at(flow.saved(states))
+        rates = jax.vmap(flow.rates)(self.times, states, slow)
         return rates - mixed(collocation.slope_weights(self.parts), stages) / self.length
 
 
@@ -111,8 +111,7 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
     def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
         field = rest[0]
         moving = _Step(t0, t1, y0, field, NODES)
-        values_alone = dataclasses.replace(field, differentiated=False)
-        step = _Step(*jax.lax.stop_gradient((t0, t1, y0, values_alone)), NODES)
+        step = _Step(*jax.lax.stop_gradient((t0, t1, y0, field)), NODES)
         flow = step.field.flow
         middle = step.field.inside(step.t0 + step.length / 2)
         step = step._replace(parts=_points(step))

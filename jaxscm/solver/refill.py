@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool
 
 from jaxscm._core.fusion import fused
 from jaxscm.solver.loop import Loop, Position
+from jaxscm.solver.stiffness import STEPS_PER_ITERATION
 
 _IDLE_SHARE = 1 / 8  # Refilling copies every lane, so it waits until so many are idle.
 
@@ -37,9 +38,14 @@ def _going_on(loops: Loop, positions: Position) -> Bool[Array, " runs"]:
 
 def _until_some_end(loops: Loop, first: Position) -> Position:
     least = jnp.maximum(_going_on(loops, first).sum() - _IDLE_SHARE * len(first.t), 0)
+
+    def one_step(_: Array, positions: Position) -> Position:
+        return eqx.filter_vmap(_step_unless_ended)(loops, positions)
+
+    # All lanes pay for the power iteration of any, so new runs join in step with the others.
     return jax.lax.while_loop(
         lambda positions: _going_on(loops, positions).sum() > least,
-        lambda positions: eqx.filter_vmap(_step_unless_ended)(loops, positions),
+        lambda positions: jax.lax.fori_loop(0, STEPS_PER_ITERATION, one_step, positions),
         first,
     )
 

@@ -5,43 +5,62 @@ step follows exp(hλ) to 0.03 down to hλ = −18, which allows three to four ti
 evaluation of Tsit5 or Dopri8.
 """
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import diffrax
+import jax
 import jax.numpy as jnp
 import numpy as np
 from diffrax import AbstractTerm
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxscm._core.precision import FULL, Scalar
+from jaxscm._core.internals import in_any_lane
+from jaxscm._core.lanes import in_lanes
+from jaxscm._core.precision import Scalar
+from jaxscm.flow.base import Y
+from jaxscm.solver.arguments import Arguments, rates
 from jaxscm.solver.tableau import BETWEEN, ERROR, STAGES
+
+Slopes = Float[Array, "stages *y"]
+
+# Of each stage: its time as a part of the step, and the weights of the earlier ones.
+_TIMES = np.array([0, *map(sum, STAGES[:-1]), 1])
+_WEIGHTS = np.array([np.pad(row, (0, len(_TIMES) - len(row))) for row in ([], *STAGES)])
+
+
+class _FirstStage(NamedTuple):
+    """It is the last stage of the step before."""
+
+    is_known: Bool[Array, ""]
+    slope: Y
 
 
 class _Between(diffrax.AbstractLocalInterpolation):
     t0: Any  # type: ignore[misc]
     t1: Any  # type: ignore[misc]
-    y0: Float[Array, "*state"]
-    k: Float[Array, "stages *state"]
+    y0: Y
+    slopes: Slopes
 
-    def __init__(self, *, t0: Scalar, t1: Scalar, y0: Array, y1: Array, k: Array) -> None:
-        self.t0, self.t1, self.y0, self.k = t0, t1, y0, k
-
-    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Float[Array, "*state"]:
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Y:
         if t1 is not None:
             return self.evaluate(t1) - self.evaluate(t0)
         theta = (t0 - self.t0) / jnp.where(self.t1 == self.t0, 1, self.t1 - self.t0)
-        weights = jnp.zeros(len(self.k), self.k.dtype)
-        for terms in np.array(BETWEEN, self.k.dtype).T[::-1]:
+        weights = jnp.zeros(len(self.slopes))
+        for terms in np.array(BETWEEN).T[::-1]:
             weights = (weights + terms) * theta
-        return self.y0 + jnp.tensordot(weights, self.k, 1, precision=FULL)
+        return self.y0 + (self.t1 - self.t0) * _weighted(weights, self.slopes)
 
 
 class Stabilized6(diffrax.AbstractERK):
-    """Order 6 from 12 evaluations, with an error estimate and an interpolation of order 5."""
+    """Order 6 from 12 evaluations, with an error estimate and an interpolation of order 5.
+
+    It is never differentiated. Its steps are taken here and not by diffrax, so that a batch can
+    stay in its lanes through all the stages.
+    """
 
     tableau: ClassVar[diffrax.ButcherTableau] = diffrax.ButcherTableau(
-        c=np.array([*map(sum, STAGES[:-1]), 1]),
-        b_sol=np.array([*STAGES[-1], 0]),
+        c=_TIMES[1:],
+        b_sol=_WEIGHTS[-1],
         b_error=np.array(ERROR),
         a_lower=tuple(map(np.array, STAGES)),
     )
@@ -49,3 +68,37 @@ class Stabilized6(diffrax.AbstractERK):
 
     def order(self, terms: AbstractTerm) -> int:
         return 6
+
+    def init(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, args: Any) -> _FirstStage:
+        return _FirstStage(jnp.array(False), jnp.zeros_like(y0))
+
+    def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
+        field, first, made_jump = rest
+        # Where it is known, computing it again gives the same numbers.
+        begin = jnp.where(in_any_lane(~first.is_known | made_jump), 0, 1)
+        y1, error, slopes = in_lanes(_step)(t0, t1, y0, field, first.slope, begin)
+        following = _FirstStage(jnp.array(True), slopes[-1])
+        return y1, error, {"y0": y0, "slopes": slopes}, following, diffrax.RESULTS.successful
+
+
+def _step(
+    t0: Scalar, t1: Scalar, y0: Y, field: Arguments, first: Y, begin: Int[Array, ""]
+) -> tuple[Y, Y, Slopes]:
+    """The step's end, its error and its stages, of which those before `begin` are known."""
+
+    def stage(n: Array, last: tuple[Y, Slopes]) -> tuple[Y, Slopes]:
+        n = n.astype(np.uint32)
+        slopes = last[1]
+        y = y0 + (t1 - t0) * _weighted(jnp.asarray(_WEIGHTS)[n], slopes)
+        # Counted from the end, which may lie a few rounding errors before a jump.
+        t = jnp.where(n == 0, t0, t1 - (1 - jnp.asarray(_TIMES)[n]) * (t1 - t0))
+        return y, jax.lax.dynamic_update_index_in_dim(slopes, rates(t, y, field), n, 0)
+
+    blank = jnp.concatenate([first[None], jnp.zeros((len(STAGES), *y0.shape))])
+    y1, slopes = jax.lax.fori_loop(begin, len(_TIMES), stage, (y0, blank))
+    return y1, (t1 - t0) * _weighted(np.array(ERROR), slopes), slopes
+
+
+def _weighted(weights: Any, slopes: Slopes) -> Y:
+    """Unlike a matrix product, it treats all entries alike, and so keeps equal ones equal."""
+    return sum(weights[n] * slopes[n] for n in range(len(slopes)))

@@ -20,7 +20,7 @@ from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow, Slow, Y
 from jaxscm.solver.arguments import StepReport
 
-_STEPS_PER_ITERATION = 5  # The Jacobian changes slowly.
+STEPS_PER_ITERATION = 5  # The Jacobian changes slowly.
 _MOST_STAGES = 64
 
 
@@ -34,7 +34,7 @@ class Stiffness(NamedTuple):
         """Three iterations are due, from a direction that shares no symmetry with any state."""
         direction = np.random.default_rng(0).uniform(0, 1, y.shape)
         mode = jnp.asarray(direction / np.linalg.norm(direction), y.dtype)
-        return cls(jnp.zeros((), y.dtype), mode, jnp.array(-2 * _STEPS_PER_ITERATION))
+        return cls(jnp.zeros((), y.dtype), mode, jnp.array(-2 * STEPS_PER_ITERATION))
 
     def iterated(self, image: Y) -> "Stiffness":
         """`image` is the Jacobian times `mode`."""
@@ -53,7 +53,7 @@ class Stiffness(NamedTuple):
             # The barrier stops XLA from moving the evaluation at y out of this loop.
             point, mode = jax.lax.optimization_barrier((y, last.mode))
             image = jax.jvp(functools.partial(flow.rough_rates, t, slow=None), [point], [mode])[1]
-            return last.iterated(image)._replace(due_in=last.due_in + _STEPS_PER_ITERATION)
+            return last.iterated(image)._replace(due_in=last.due_in + STEPS_PER_ITERATION)
 
         # A loop and not a `cond`, which under vmap would run at every step.
         found = jax.lax.while_loop(lambda last: last.due_in <= 0, iterate, self)
