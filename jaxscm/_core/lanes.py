@@ -37,6 +37,7 @@ def in_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not in_one_kernel.value:
         return function
+    function = jax.jit(function)  # It is traced twice.
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
@@ -58,7 +59,7 @@ def _stored(x: Array) -> Array:
     XLA would merge a transposition into the arithmetic beside it, which then runs one number at a
     time. It ignores a barrier in that, but merges nothing across a loop.
     """
-    if not (tracing.is_float(x) and x.size):
+    if not (tracing.is_float(x) and x.ndim > 1 and x.size):
         return x
     return jax.lax.while_loop(lambda x: x.ravel()[0] < -jnp.inf, jnp.negative, x)
 
@@ -131,20 +132,23 @@ def _scanned(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[Array]:
 
 def _looped(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[_Value]:
     """For a loop whose count is the same in all lanes, and whose other numbers are floats."""
+    test = eqn.params["cond_jaxpr"]
+    body = eqn.params["body_jaxpr"]
     for_test = inputs[: eqn.params["cond_nconsts"]]
     for_body = inputs[len(for_test) :][: eqn.params["body_nconsts"]]
     initial = inputs[len(for_test) + len(for_body) :]
     flags = [tracing.is_float(x.array) for x in initial]
 
     def arrays(values: list[_Value]) -> list[Array]:
-        return [_spread(x, lanes) if flag else x.array for x, flag in zip(values, flags, strict=True)]
+        pairs = zip(values, flags, strict=True)
+        return [_spread(x, lanes) if flag else x.array for x, flag in pairs]
 
     def run(program: Any, constants: list[_Value], carried: list[Array]) -> list[_Value]:
         return _run(program, [*constants, *map(_Value, carried, flags)], lanes)
 
     last = jax.lax.while_loop(
-        lambda carried: run(eqn.params["cond_jaxpr"], for_test, carried)[0].array,
-        lambda carried: arrays(run(eqn.params["body_jaxpr"], for_body, carried)),
+        lambda carried: run(test, for_test, carried)[0].array,
+        lambda carried: arrays(run(body, for_body, carried)),
         arrays(initial),
     )
     return [*map(_Value, last, flags)]

@@ -166,7 +166,7 @@ class StableController(eqx.Module):
             return False
         is_zero = flow.measure(step.t, step.y) <= flow.rounding(step.y) / 4
         speed = jnp.abs(step.y - step.y0).max() / (step.t1 - step.t0)
-        return step.kept & is_zero & (speed * (self.end - step.t) <= self.atol / 100)
+        return step.kept & is_zero & (speed * (self.end - step.t) <= self.atol)
 
     def _is_stiff(
         self, step: Attempt, accurate: Scalar, radius: Scalar, last_jump: Scalar

@@ -16,7 +16,8 @@ _WORK_ON_A_CORE = 2**16
 _BYTES_ON_A_CORE = 2**26
 _TABLE_BYTES_ON_A_CORE = 2**22
 _BATCHES_PER_GPU = 2  # One runs while the host prepares the next.
-_LANES_ON_A_CORE = 32  # XLA vectorises no shorter loop well, and a longer one leaves the cache.
+_LANES_ON_A_CORE = 64  # XLA vectorises no shorter loop well, and a longer one leaves the cache.
+_POINTS_WORTH_LANES = 2048  # Their program takes two more seconds to compile.
 _WORK_IN_THE_LANES_OF_A_GPU = 2**22
 
 
@@ -50,7 +51,7 @@ class Capacity(NamedTuple):
         """How many of so many points take their steps together, or None for one after another."""
         if not self.is_cpu:
             return _power_of_two(_WORK_IN_THE_LANES_OF_A_GPU // demand.work)
-        is_enough = min(points / 4, self.room(demand, points)) >= 2 * _LANES_ON_A_CORE
+        is_enough = points >= _POINTS_WORTH_LANES and self.room(demand, points) >= _LANES_ON_A_CORE
         return _LANES_ON_A_CORE if is_enough and not demand.fills_vectors else None
 
 
