@@ -8,6 +8,7 @@ the libraries.
 
 import contextlib
 import dataclasses
+import enum
 import gzip
 import hashlib
 import os
@@ -121,6 +122,8 @@ def _parts(x: object) -> Iterator[str | None]:
     elif isinstance(x, tuple | list):
         for item in (type(x), len(x), *x):
             yield from _parts(item)
+    elif isinstance(x, enum.Enum):
+        yield from _parts((type(x), x.value))
     elif dataclasses.is_dataclass(x):
         yield from _parts((type(x), *(getattr(x, field.name) for field in dataclasses.fields(x))))
     else:

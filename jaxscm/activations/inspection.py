@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 from jaxtyping import Array, Float
+from numpy.polynomial import Chebyshev
 
 from jaxscm._core.errors import RUNAWAY, AccuracyWarning, warn
 from jaxscm._core.inputs import Verdict, all_concrete, concrete, require
@@ -12,6 +13,8 @@ from jaxscm._core.modules import cached_by_value
 from jaxscm._core.precision import by_precision, dtype, epsilon
 from jaxscm._core.settings import with_default_settings
 from jaxscm.activations.base import AbstractActivation
+from jaxscm.activations.named import HermiteSeries
+from jaxscm.activations.shifted import Shifted
 
 _BLOCK = 4096
 _SPACING = 0.004
@@ -137,6 +140,21 @@ def may_have_corner(g: AbstractActivation) -> bool:
     gap = by_precision(float64=1e-9, float32=1e-5)
     samples = sample(g, np.concatenate([kinks - gap, kinks + gap]))
     return samples is None or bool(np.ptp(samples[1].reshape(2, -1), axis=0).max() > 1e3 * gap)
+
+
+@cached_by_value
+def is_polynomial(g: AbstractActivation, degree: int) -> bool:
+    """Of at most this degree. False also if that cannot be seen."""
+    while isinstance(g, Shifted):
+        g = g.of
+    if isinstance(g, HermiteSeries):
+        return len(g.coefficients) <= degree + 1
+    samples = sample(g, GRID)
+    if samples is None or not np.isfinite(samples[0]).all():
+        return False
+    values = samples[0]
+    fitted = Chebyshev.fit(GRID, values, degree)(GRID)
+    return bool(np.abs(fitted - values).max() <= 1e3 * epsilon() * np.abs(values).max())
 
 
 def undeclared_kink(g: AbstractActivation) -> float | None:

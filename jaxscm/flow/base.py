@@ -6,7 +6,6 @@ small system with exact rates, and numbers of order one.
 """
 
 import abc
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -18,7 +17,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxscm._core.batching import bounded_vmap
-from jaxscm._core.lanes import in_lanes
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.jacobians import DenseJacobian, Jacobian, KrylovJacobian, Twins
 from jaxscm.schedules.base import AbstractSchedule
@@ -71,17 +69,16 @@ class Flow(eqx.Module):
         return self.rates(t, y, slow)
 
     def jacobian(self, t: Scalar, y: Y, slow: SlowNear | None) -> Jacobian:
-        def rates(flow: Flow, t: Scalar, y: Y) -> Y:
-            return flow.rates(t, y, None if slow is None else slow(flow.saved(y)))
+        def rates(y: Y) -> Y:
+            return self.rates(t, y, None if slow is None else slow(self.saved(y)))
 
-        def product(flow: Flow, t: Scalar, y: Y, direction: Y) -> Y:
-            return jax.jvp(lambda y: rates(flow, t, y), [y], [direction])[1]
+        def product(direction: Y) -> Y:
+            return jax.jvp(rates, [y], [direction])[1]
 
         twins = self.twins(y)
         if len(twins.kept) > MOST_DENSE:
-            return KrylovJacobian(jax.linearize(lambda y: rates(self, t, y), y)[1])
-        along = functools.partial(in_lanes(product), self, t, y)
-        columns = bounded_vmap(along, 4 * self.size)(twins.directions())
+            return KrylovJacobian(jax.linearize(rates, y)[1])
+        columns = bounded_vmap(product, 4 * self.size)(twins.directions())
         return DenseJacobian(columns.reshape(len(columns), -1)[:, twins.kept], twins)
 
     def twins(self, y: Y) -> Twins:

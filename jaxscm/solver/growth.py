@@ -5,7 +5,7 @@ on a saddle for ever. So the growth rate λ is measured before each step, and li
 
 The Cayley transform (τ + J)(τ − J)⁻¹ has the eigenvalues (τ + λ)/(τ − λ), which lie outside the
 unit circle just where λ has a positive real part. Its powers show such a λ within a factor of
-about twenty of τ, so a few shifts τ cover all rates from 1/h to the fastest.
+about ten of τ, so a few shifts τ cover all rates from 1/h to the fastest.
 
 The opposite fault is to make up a seed. A start may have an exact symmetry, such as two equal
 units, which the rounding in a linear solve would break. `Ties` prevents that.
@@ -22,10 +22,10 @@ from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import MOST_DENSE, Y
 from jaxscm.flow.jacobians import Jacobian, Resolvent
 
-_SHIFTS = 4
+_SHIFTS = 5
 _POWERS = 32
 # Over the second half of the powers. Modes that are not orthogonal can fake a smaller gain.
-_SURE_GAIN = 3
+_SURE_GAIN = 10
 
 
 class Ties(NamedTuple):

@@ -36,7 +36,9 @@ _NEWTON_SHARE = 0.02  # Of the tolerance. These errors add up, while those betwe
 _MOST_PASSES = 4
 _DERIVATIVE_ITERATIONS = 8
 _DERIVATIVE_PASSES = 2
-_RELATIVE = 1e-5  # For the small quantities that decide the run's future.
+# The relative errors allowed between the nodes. At the step's end they are far smaller.
+_SEEDS = 1e-5
+_TAIL = 1e-3
 _MOST_GROWTH = 1.5  # Of hλ. A mode then grows by the right factor to 1e-7.
 
 
@@ -188,7 +190,6 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
 
     def _error(self, step: _Step, resolvent: Resolvent, search: _Search) -> Y:
         """The largest of the polynomial between its nodes, in the units of y."""
-        flow = step.field.flow
         allowed = self._allowed(step)
         between = step.parts[STAGES:]
         # The defects are from before the last change, whose linear effect is taken off here.
@@ -200,12 +201,20 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
             # The first shift is real. It damps the defect as the flow does within a step.
             only_first = jnp.zeros((len(SHIFTS), *defect.shape), complex).at[0].set(defect)
             off = resolvent(only_first)[0].real - change
-            y1 = step.y0 + search.stages[-1]
-            floor = flow.rounding(step.y0) / _RELATIVE
-            in_seeds = jnp.max(flow.seeds(off) / (flow.seeds(y1) + floor))
-            relative = jnp.maximum(flow.relative_error(step.t1, y1, off, floor), in_seeds)
-            error = jnp.maximum(error, jnp.maximum(jnp.abs(off), allowed * relative / _RELATIVE))
+            relative = _in_small_quantities(step, step.y0 + search.stages[-1], off)
+            error = jnp.maximum(error, jnp.maximum(jnp.abs(off), allowed * relative))
         return error
+
+
+def _in_small_quantities(step: _Step, y: Y, error: Y) -> Scalar:
+    """The error over what the seeds and the measure allow, however small they are."""
+    flow = step.field.flow
+    t = step.field.inside(step.t1)
+    # Along a family of fixed points, nothing damps the rounding in the rates.
+    noise = flow.rounding(y) * (1 + step.length * flow.speed(t))
+    in_seeds = flow.seeds(error) / (_SEEDS * flow.seeds(y) + noise)
+    measure, shifted = jax.vmap(flow.measure, (None, 0))(t, jnp.stack([y, y + error]))
+    return jnp.maximum(in_seeds.max(), jnp.abs(shifted - measure) / (_TAIL * measure + noise))
 
 
 def _points(step: _Step) -> Any:

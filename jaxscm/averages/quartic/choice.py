@@ -6,7 +6,7 @@ from jaxscm._core.inputs import as_count, as_floats, concrete
 from jaxscm._core.precision import by_precision
 from jaxscm._core.text import parsed
 from jaxscm.activations.base import Activations
-from jaxscm.activations.inspection import may_have_corner
+from jaxscm.activations.inspection import is_polynomial, may_have_corner
 from jaxscm.activations.named import TwoSlopes, erf
 from jaxscm.averages.quartic.by_planes import SeriesI4, TwoSlopesI4
 from jaxscm.averages.quartic.erf import ErfI4
@@ -30,8 +30,8 @@ class PairSeries:
     Args:
         order: the number of degrees to keep, an even number. By default it is chosen to meet
             `tolerance`, and an eager call raises it if need be.
-        tolerance: the absolute error that a curve may have without a warning: 1e-4, or 1e-3 for a
-            student whose slope jumps and for K + M > 32.
+        tolerance: the absolute error that a curve may have without a warning: 1e-4; 1e-6 for
+            polynomials; and 1e-3 for a student whose slope jumps and for K + M > 32.
     """
 
     order: int | None = None
@@ -130,11 +130,18 @@ def choose(
         )
     if isinstance(method, ClosedForm):
         return method
-    return dataclasses.replace(method, tolerance=method.tolerance or _within_reach(students, units))
+    tolerance = method.tolerance or _within_reach(students, teachers, units)
+    return dataclasses.replace(method, tolerance=tolerance)
 
 
-def _within_reach(students: Activations, units: int) -> float:
-    """A jump in g′ slows the series to a low power of the order, and width makes it costly."""
+def _within_reach(students: Activations, teachers: Activations, units: int) -> float:
+    """A jump in g′ slows the series to a low power of the order, and width makes it costly.
+
+    For polynomials the series ends, at twice their degree.
+    """
+    degree = 12 if units <= 32 else 6
+    if all(is_polynomial(g, degree) for g in (*students, *teachers)):
+        return by_precision(float64=1e-6, float32=1e-2)
     hard = units > 32 or any(map(may_have_corner, students))
     return by_precision(float64=1e-3 if hard else 1e-4, float32=1e-2)
 
