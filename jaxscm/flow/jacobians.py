@@ -25,7 +25,8 @@ Resolvent = Callable[[Inexact[Array, "shifts *y"]], Inexact[Array, "shifts *y"]]
 
 _KRYLOV_VECTORS = 60
 _RESTARTS = 3
-_KRYLOV_TOLERANCE = 1e-4  # Newton's method removes what this leaves.
+_KRYLOV_TOLERANCE = 1e-5  # Newton's method removes what this leaves.
+_STALLED = 1e-2
 
 
 class Twins(NamedTuple):
@@ -97,7 +98,10 @@ class KrylovJacobian(Jacobian):
         size = jax.lax.stop_gradient(jnp.abs(r).max())
         size = jnp.where(size > 0, size, 1)
         options = {"restart": _KRYLOV_VECTORS, "maxiter": _RESTARTS, "solve_method": "incremental"}
-        return size * gmres(shifted, r / size, tol=_KRYLOV_TOLERANCE, **options)[0]
+        x = size * gmres(shifted, r / size, tol=_KRYLOV_TOLERANCE, **options)[0]
+        # A search that has stalled gives a small x, which would pass for convergence.
+        has_stalled = jnp.abs(shifted(x) - r).max() > _STALLED * size
+        return jnp.where(has_stalled, jnp.nan, x)
 
     def norm(self) -> Scalar:
         raise NotImplementedError("Its projection has one.")

@@ -55,7 +55,7 @@ def _solver_and_controller(
     flow = field.flow
     rtol = job.stepping.rtol
     atol = job.stepping.atol
-    if field.differentiated and job.slope_tolerances is not None:
+    if field.differentiated and phase == Phase.EXPLICIT and job.slope_tolerances is not None:
         rtol, atol = job.slope_tolerances
     step_rtol = jnp.maximum(rtol / flow.amplification(y0), jnp.minimum(rtol, 50 * epsilon()))
     slow_tolerance = jax.lax.stop_gradient(flow.slow_tolerance(rtol))

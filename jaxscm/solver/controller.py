@@ -175,13 +175,12 @@ class StableController(eqx.Module):
         if self.handover is None:
             return False
         stable = self._for_stability(step, radius)
-        # Another limit may keep the step so short that the error control cannot propose as much.
-        is_quiet = accurate > jnp.minimum(1.5 * stable, 5 * (step.t1 - step.t0))
-        return (
-            step.kept
-            & is_quiet
-            & self.handover.is_due(step.t - last_jump, self.end - step.t, stable)
-        )
+        is_held_back = accurate * radius > 1.5
+        if not step.field.flow.is_autonomous:
+            # A schedule may keep the state moving, so the error must be far from holding the step.
+            is_held_back &= accurate > jnp.minimum(1.5 * stable, 5 * (step.t1 - step.t0))
+        is_due = self.handover.is_due(step.t - last_jump, self.end - step.t, stable)
+        return step.kept & is_held_back & is_due
 
     def _limits(self, step: Attempt, radius: Scalar, last_jump: Scalar) -> Iterator[Scalar]:
         """The longest next step, for each reason that applies. `radius` is the Jacobian's."""
