@@ -103,7 +103,7 @@ def jobs(short: bool, on_cpu: bool) -> dict[str, tuple[Any, ...]]:
     }
     if short:
         return listed
-    curves = "gelu-learns-swish", "hard-tanh", "relu-eta", "tanh-eta", "wide-tanh-four"
+    curves = "gelu-learns-swish", "hard-tanh", "relu-eta", "tanh-eta", "wide-tanh-four", "long-six"
     slopes = "slope-beta-swish", "slope-eta-erf-late", "slope-eta-tanh"
     listed = {"sweep, tanh with the η² term": (sweep, "tanh", tanh), **listed}
     listed |= {f"`{name}`": (curve, name) for name in curves}
@@ -114,7 +114,7 @@ def prepare(turn: Any, batched: bool) -> None:
     global _turn
     _turn = turn
     if batched:
-        capacity = devices.Capacity(lanes=1, devices=1, in_turn=False, memory=2**28)
+        capacity = devices.Capacity(batches=1, devices=1, is_cpu=False, memory=2**28)
         workers.local_capacity = lambda: capacity
 
 
@@ -140,7 +140,7 @@ def backend() -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="a few small cases")
-    parser.add_argument("--batched", action="store_true", help="sweep under vmap on a CPU too")
+    parser.add_argument("--batched", action="store_true", help="sweep on a CPU as on a GPU")
     parser.add_argument("--minutes", type=float, default=9, help="when to give up")
     options = parser.parse_args()
     deadline = time.monotonic() + 60 * options.minutes

@@ -21,8 +21,10 @@ def plain_erf(x: jax.Array) -> jax.Array:
 def problem(name: str) -> tuple[scm.Scenario, scm.State, list[float]]:
     case = CASES[name]
     plain: dict[str, Any] = {"student": plain_erf, "teacher": plain_erf}
-    scenario = scm.Scenario(**case["scenario"] | (plain if case.get("as_function") else {}))
-    return scenario, scm.State(**case["start"]), case["alpha"]
+    given = case["scenario"] | (plain if case.get("as_function") else {})
+    if isinstance(given.get("eta"), dict):
+        given["eta"] = scm.schedules.power_law(**given["eta"])
+    return scm.Scenario(**given), scm.State(**case["start"]), case["alpha"]
 
 
 def error(curve: scm.Curve, name: str) -> float:

@@ -14,7 +14,7 @@ matplotlib.use("Agg")
 
 # Each file runs in one process. If the longest start first, both processes end together.
 LONGEST = (
-    *("notebooks", "pages", "slow_terms", "references", "gradients", "wider", "optimize"),
+    *("notebooks", "pages", "slow_terms", "long", "references", "gradients", "wider", "optimize"),
     *("fixed_points", "study", "every_field", "jax_habits", "surrogate", "accuracy", "terms"),
     *("sweep", "store", "cli"),
 )

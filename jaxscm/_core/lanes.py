@@ -46,8 +46,13 @@ def in_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
         given = list(zip(leaves, jax.tree.leaves(are_batched), strict=True))
         first = structure.unflatten(x[0] if is_batched else x for x, is_batched in given)
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*first)
-        inputs = [_Value(_stored(jnp.moveaxis(x, 0, -1)), True) if flag else _Value(x) for x, flag in given]
-        results = [jnp.moveaxis(_stored(_spread(x, lanes)), -1, 0) for x in _run(program, inputs, lanes)]
+        inputs = [
+            _Value(_stored(jnp.moveaxis(x, 0, -1)), True) if flag else _Value(x)
+            for x, flag in given
+        ]
+        results = [
+            jnp.moveaxis(_stored(_spread(x, lanes)), -1, 0) for x in _run(program, inputs, lanes)
+        ]
         return jax.tree.structure(shapes).unflatten(results), jax.tree.map(lambda _: True, shapes)
 
     return wrapped

@@ -52,7 +52,7 @@ class ControllerState(NamedTuple):
 
 @functools.cache
 def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
-    """The largest step × decay rate to allow, well inside the stability limit. None for no limit."""
+    """The largest step × decay rate to allow, well inside the stability limit, or None."""
     if issubclass(solver_type, diffrax.AbstractImplicitSolver):
         return None
     if not issubclass(solver_type, diffrax.AbstractERK):

@@ -1,4 +1,4 @@
-"""A slow part W of the rates near the points of an implicit step: a sample at each, and one slope."""
+"""A slow part of the rates near the points of an implicit step: a sample at each, and a slope."""
 
 from typing import NamedTuple
 

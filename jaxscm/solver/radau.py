@@ -34,8 +34,9 @@ _SEARCHED_TIMES = 2048
 _MOST_ITERATIONS = 12
 _NEWTON_SHARE = 0.02  # Of the tolerance. These errors add up, while those between the nodes do not.
 _MOST_PASSES = 4
-_DERIVATIVE_ITERATIONS = 8
-_DERIVATIVE_PASSES = 2
+# The passes, and the iterations in each. Reverse mode needs their numbers to be fixed.
+_FOR_DERIVATIVES = 1, 6
+_FOR_SLOW_DERIVATIVES = 2, 4
 # The relative errors allowed between the nodes. At the step's end they are far smaller.
 _SEEDS = 1e-5
 _TAIL = 1e-3
@@ -268,7 +269,7 @@ def _with_derivatives(
         functools.partial(jnp.where, is_kept), given, jax.lax.stop_gradient(given)
     )
     step = _Step(*usable, NODES)
-    passes = 1 if solution.plane is None else _DERIVATIVE_PASSES
+    passes, iterations = _FOR_DERIVATIVES if solution.plane is None else _FOR_SLOW_DERIVATIVES
 
     def one_pass(stages: Stages, _: None) -> tuple[Stages, None]:
         plane = solution.plane
@@ -282,6 +283,6 @@ def _with_derivatives(
             change = collocation.correction(resolvent, defects - jax.lax.stop_gradient(defects))
             return stages + change, None
 
-        return jax.lax.scan(improve, stages, length=_DERIVATIVE_ITERATIONS // passes)[0], None
+        return jax.lax.scan(improve, stages, length=iterations)[0], None
 
     return jax.lax.scan(one_pass, solution.search.stages, length=passes)[0]

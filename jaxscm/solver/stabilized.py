@@ -48,7 +48,9 @@ class _Between(diffrax.AbstractLocalInterpolation):
         weights = jnp.zeros(len(self.slopes))
         for terms in np.array(BETWEEN).T[::-1]:
             weights = (weights + terms) * theta
-        return self.y0 + (self.t1 - self.t0) * _weighted(weights, self.slopes).reshape(self.y0.shape)
+        return self.y0 + (self.t1 - self.t0) * _weighted(weights, self.slopes).reshape(
+            self.y0.shape
+        )
 
 
 class Stabilized6(diffrax.AbstractERK):

@@ -1,9 +1,6 @@
 """The integrator by itself, on toy flows whose solutions are known exactly."""
 
-import dataclasses
-
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +11,10 @@ import jaxscm as scm
 from jaxscm._core import internals
 from jaxscm._core.cache_folder import CacheFolder
 from jaxscm.flow.base import Flow
+from jaxscm.flow.jacobians import DenseJacobian, Twins
 from jaxscm.solver import driver
+from jaxscm.solver.growth import growth_rate
+from jaxscm.solver.integration import integrate_in_lanes
 from jaxscm.solver.options import Job, Stepping
 
 TIMES = np.array([0, 1e-3, 0.1, 1, 3, 10])
@@ -26,7 +26,7 @@ class Linear(Flow):
 
     A: jax.Array
     y0: jax.Array
-    is_stiff: bool = eqx.field(static=True, default=False)
+    is_autonomous = True
     is_small = True
 
     def begun(self, differentiated):
@@ -42,11 +42,11 @@ class Linear(Flow):
         return jnp.abs(self.A).max()
 
 
-def linear(rates, y0=(1.0, 1.0, 1.0), **options):
+def linear(rates, y0=(1.0, 1.0, 1.0)):
     """With these eigenvalues, and modes that are not orthogonal."""
     modes = jnp.array([[1, 0.5, 0.2], [0, 1, -0.4], [0, 0, 1]])
     A = modes @ jnp.diag(jnp.asarray(rates, float)) @ jnp.linalg.inv(modes)
-    return Linear(A, jnp.asarray(y0), **options)
+    return Linear(A, jnp.asarray(y0))
 
 
 def exact(flow, times=TIMES):
@@ -68,21 +68,68 @@ def test_explicit_steps_follow_the_exponential(seed):
 
 
 def test_a_stiff_system_takes_few_implicit_steps_and_too_many_explicit_ones():
-    flow = linear([-1e7, -30, -0.5], is_stiff=True)
+    flow = linear([-1e7, -30, -0.5])
     found = solved(flow)
     np.testing.assert_allclose(found.over_time["y"], exact(flow), atol=1e-8)
     assert found.steps < 1000
-    assert solved(dataclasses.replace(flow, is_stiff=False)).status == scm.Status.MAX_STEPS
+    assert found.status == scm.Status.SUCCESS
+    explicit = Stepping(1e-9, 1e-11, 5000, diffrax.Tsit5())
+    assert solved(flow, stepping=explicit).status == scm.Status.MAX_STEPS
 
 
 def test_an_implicit_step_does_not_damp_a_tiny_growing_mode():
-    flow = linear([-1e6, -1, 2], y0=(1, 1, 1e-9), is_stiff=True)
+    flow = linear([-1e6, -1, 2], y0=(1, 1, 1e-9))
     np.testing.assert_allclose(solved(flow).over_time["y"][:, 2], 1e-9 * np.exp(2 * TIMES), 1e-3)
+
+
+@pytest.mark.parametrize("rate", [1e-6, 1e-3, 1, 1e3])
+def test_a_growing_mode_is_found_at_any_rate(rate):
+    """The step is so long that it would damp each of them."""
+    rng = np.random.default_rng(0)
+    modes = np.eye(12) + 0.2 * rng.normal(size=(12, 12))
+    others = np.append(-np.geomspace(1e-5, 1e3, 8), np.zeros(3))
+
+    def found(last):
+        matrix = modes @ np.diag(np.append(others, last)) @ np.linalg.inv(modes)
+        return growth_of(jnp.asarray(matrix), 1e-6)
+
+    assert found(rate) == pytest.approx(rate, rel=0.3)
+    assert found(-rate) == 0
+
+
+@jax.jit
+def growth_of(matrix, slowest):
+    jacobian = DenseJacobian(matrix.T, Twins.of(np.arange(len(matrix))))
+    return growth_rate(jacobian, matrix[0], slowest, None)
+
+
+def test_until_is_met_in_the_implicit_phase():
+    flow = linear([-1e6, -30, -0.5])
+    found = solved(flow, until=jnp.array(0.01))
+    assert found.steps < 1000
+    assert np.sum(exact(flow, [float(found.end)]) ** 2) / 2 == pytest.approx(0.01, rel=1e-6)
+
+
+def test_runs_in_refilled_lanes_are_those_that_run_alone():
+    """Their steps differ widely, and some are stiff."""
+    fastest = [-1, -1e5, -40, -2, -300, -1e4, -5, -3, -100]
+    flows = [linear([rate, -1, -0.2]) for rate in fastest]
+    stack = jax.tree.map(lambda *x: jnp.stack(x), *flows)
+
+    @jax.jit
+    def in_lanes(stack):
+        return integrate_in_lanes(jax.vmap(lambda flow: Job(flow, STEPPING, TIMES))(stack), 4)
+
+    found = in_lanes(stack)
+    assert found.steps.max() > 3 * found.steps.min()
+    for n, flow in enumerate(flows):
+        np.testing.assert_allclose(found.over_time["y"][n], exact(flow), atol=1e-8)
+        assert found.steps[n] == pytest.approx(solved(flow).steps, abs=5)
 
 
 def test_slopes_through_a_stiff_system():
     def last(rate):
-        return solved(linear(jnp.array([-1e5, -30, rate]), is_stiff=True)).final["y"][2]
+        return solved(linear(jnp.array([-1e5, -30, rate]))).final["y"][2]
 
     assert jax.grad(last)(-0.5) == pytest.approx(10 * np.exp(-5), rel=1e-6)
 
@@ -111,6 +158,16 @@ def test_a_pause_after_any_step_changes_no_digit(rates, until, monkeypatch):
         *paused, last = driver.run(Job(linear(rates), STEPPING, TIMES, until))
         assert [int(x.steps) for x in paused[:1]] == ([] if first_slice == steps else [first_slice])
         jax.tree.map(np.testing.assert_array_equal, last, whole)
+
+
+def test_a_pause_in_either_phase_changes_no_digit(monkeypatch):
+    flow = linear([-1e6, -30, -0.5])
+    whole = solved(flow)
+    monkeypatch.setattr(driver, "_WORK_OF_FIRST_SLICE", 1)
+    monkeypatch.setattr(driver, "_SECONDS_PER_SLICE", 0)
+    *paused, last = driver.run(Job(flow, STEPPING, TIMES))
+    assert len(paused) > whole.steps - 10
+    jax.tree.map(np.testing.assert_array_equal, last, whole)
 
 
 class Forced(Flow):

@@ -21,7 +21,10 @@ def named(test):
 def problem(name):
     case = CASES[name]
     plain = {"student": plain_erf, "teacher": plain_erf} if case.get("as_function") else {}
-    return scm.Scenario(**case["scenario"] | plain), scm.State(**case["start"]), case["alpha"]
+    given = case["scenario"] | plain
+    if isinstance(given.get("eta"), dict):
+        given["eta"] = scm.schedules.power_law(**given["eta"])
+    return scm.Scenario(**given), scm.State(**case["start"]), case["alpha"]
 
 
 @pytest.mark.parametrize("name", sorted({*CURVES, *PEER_CASES}))
@@ -32,6 +35,7 @@ def test_curve(name, request):
         request.getfixturevalue("optimized")
     curve = scm.solve(*problem(name))
     assert curve.status == scm.Status.SUCCESS
+    assert CASES[name]["group"] != "long" or curve.steps < 500
     for quantity, expected in CASES[name]["expected"].items():
         np.testing.assert_allclose(getattr(curve, quantity), expected, 0, CASES[name]["tolerance"])
 
@@ -81,5 +85,5 @@ def test_slopes_past_a_plateau_survive_a_loose_tolerance(name, adjoint):
 
 def test_no_reference_case_is_missing():
     groups = [case["group"] for name, case in CASES.items() if not name.startswith("peer")]
-    counts = {"core": 12, "eta": 4, "gradient": 5, "wide": 5, "wider": 8}
+    counts = {"core": 12, "eta": 4, "gradient": 5, "long": 4, "wide": 5, "wider": 8}
     assert {group: groups.count(group) for group in groups} == counts

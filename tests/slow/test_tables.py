@@ -98,11 +98,11 @@ def test_a_run_that_outgrows_its_table_is_solved_again_without(monkeypatch):
     assert curve.Q[-1, 0, 0] == pytest.approx(9, abs=0.1)
 
 
-@pytest.mark.parametrize("in_turn", [True, False])
-def test_a_sweep_over_activations_is_one_batch(in_turn, monkeypatch):
+@pytest.mark.parametrize("is_cpu", [True, False])
+def test_a_sweep_over_activations_is_one_batch(is_cpu, monkeypatch):
     from jaxscm.sweeps import chunk, devices, workers
 
-    monkeypatch.setattr(workers, "local_capacity", lambda: devices.Capacity(1, 1, in_turn, 2**28))
+    monkeypatch.setattr(workers, "local_capacity", lambda: devices.Capacity(1, 1, is_cpu, 2**28))
     sizes, solve_batch = [], chunk.solve_batch
     monkeypatch.setattr(
         chunk, "solve_batch", lambda *x: sizes.append(len(x[1].flow.start.Q)) or solve_batch(*x)
