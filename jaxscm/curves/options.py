@@ -8,6 +8,7 @@ import numpy as np
 from jaxscm._core.inputs import as_count, as_positive
 from jaxscm._core.precision import by_precision, dtype, epsilon
 from jaxscm.averages import Request, Scheme
+from jaxscm.flow.coordinates import Coordinates
 from jaxscm.flow.network import PROMISE_OVER_RTOL
 from jaxscm.model import Scenario, State
 from jaxscm.model.validation import as_request
@@ -28,31 +29,36 @@ class Options(Stepping):
         """The averages' part, checked."""
         return as_request(scenario, start, self.order, self.method, self.resolution)
 
-    def stepping(self, request: Request, is_plain: bool) -> Stepping:
-        """The integrator's part, checked and with its tolerances filled in.
-
-        `is_plain` says that the run is not differentiated, and holds no user's function of time.
-        """
+    def stepping(self, request: Request, margin: float | None) -> Stepping:
+        """The integrator's part, checked and with its tolerances filled in."""
         check_solver_and_adjoint(self)
         max_steps = as_count("max_steps", self.max_steps, 10**8)
-        rtol, atol = self.tolerances(request, is_plain and self.solver is None)
+        rtol, atol = self.tolerances(request, margin if self.solver is None else None)
         return Stepping(rtol, atol, max_steps, self.solver, self.adjoint)
 
-    def tolerances(self, request: Request, is_plain: bool) -> tuple[float, float]:
-        """rtol and atol.
-
-        Our solver for values watches the seeds and the tail itself, so a tenth of the promise
-        will do. Elsewhere, tolerances far below the promise must stand in for that.
-        """
+    def tolerances(self, request: Request, margin: float | None) -> tuple[float, float]:
+        """rtol and atol. `margin` is from `margin_for`, or None for a differentiated run."""
         if self.rtol is None:
             rtol = _cautious_rtol(request)
             atol = rtol / 100
-            if is_plain and dtype() == np.float64:
-                rtol = atol = max(rtol, _rounded(min(request.promise / 10, 1e-7)))
+            if margin is not None and dtype() == np.float64:
+                rtol = max(rtol, _rounded(min(request.promise, 1e-6) / margin))
+                atol = rtol
         else:
             rtol = _as_tolerance("rtol", self.rtol, least=4.5 * epsilon())
             atol = rtol / 100
         return rtol, atol if self.atol is None else _as_tolerance("atol", self.atol, least=1e-30)
+
+
+def margin_for(scenario: Scenario, coordinates: Coordinates) -> float | None:
+    """How far below the promise the tolerances must lie, or None if that is not known.
+
+    The solver for values watches the seeds and the tail itself, so a small factor will do. More
+    units or a second layer give a run more saddles to pass, and each amplifies the errors so far.
+    """
+    if scenario._has_own_timing():
+        return None
+    return 10 if coordinates.K <= 6 and coordinates.moving == ("Q", "R") else 100
 
 
 # Those that can be typed, each with its type and its help.

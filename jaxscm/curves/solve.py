@@ -17,7 +17,7 @@ from jaxscm.averages import Errors, Method, Request, Scheme, accuracy
 from jaxscm.averages.refinement import is_doubtful
 from jaxscm.curves.curve import Curve, labelled
 from jaxscm.curves.failures import FailureLog, active_log
-from jaxscm.curves.options import Options, as_used
+from jaxscm.curves.options import Options, as_used, margin_for
 from jaxscm.curves.reporting import reported
 from jaxscm.flow.coordinates import Coordinates
 from jaxscm.flow.network import NetworkFlow
@@ -63,14 +63,15 @@ def solve(
             which was chosen. `PairSeries(tolerance=1e-6)` asks for more than the default 1e-4.
         resolution: fixes how finely the averages are computed. By default an eager call raises
             it until the curve is accurate, which a call under `jit` or `vmap` cannot do.
-        rtol, atol: the integrator's tolerances: 1e-9 and rtol/100. Where the η² term has no
-            closed form, rtol is a thousandth of its tolerance, and at most 1e-6. In float32, 1e-5.
+        rtol, atol: the integrator's tolerances. By default they are what the promised accuracy
+            needs, and `curve.settings` shows them. If only rtol is given, atol is rtol/100.
         max_steps: the most steps to try.
         until: stop where ε_g falls to this value. `final` is the state there.
         throw: if False, a failed run returns the part that it reached, and `status` says why.
         progress: show what it is doing; by default on a terminal and in a notebook, if it is slow.
         solver: an adaptive diffrax solver; by default a stabilised pair of order 6, and
-            `Dopri8` where the run is differentiated. Inputs with a spectrum get an implicit one.
+            `Dopri8` where the run is differentiated. Both hand a long run over to implicit
+            steps, which a solver of your own does not.
         adjoint: how diffrax differentiates. `jax.jacfwd` and `jax.jvp` around a `jit` or a
             `vmap` need `diffrax.ForwardMode()`.
 
@@ -99,15 +100,16 @@ def solve(
     until, until_valid = validation.as_error_level("until", until)
     valid = inputs.all_of(problem_valid, times_valid, until_valid)
     throw = inputs.as_flag("throw", throw)
-    stepping = options.stepping(request, is_plain=not scenario._has_own_timing())
+    coordinates = Coordinates.of(scenario, start)
+    stepping = options.stepping(request, margin_for(scenario, coordinates))
     has_bar = progress is not None and inputs.as_flag("progress", progress)
     log = active_log.value if throw else None
 
     first = _first_scheme(request, scenario, start, alpha, log)
-    flow = NetworkFlow.of(scenario, start, first, Coordinates.of(scenario, start))
+    flow = NetworkFlow.of(scenario, start, first, coordinates)
     job = Job(flow, stepping, alpha, until, None if valid is True else valid, progress=has_bar)
     if not inputs.is_top_level():
-        job = replace(job, slope_tolerances=options.tolerances(request, is_plain=False))
+        job = replace(job, slope_tolerances=options.tolerances(request, margin=None))
     with _waiting(progress) as shown:
         trajectory, used = _integrated(job, flow, request, shown)
 

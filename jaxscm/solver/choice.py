@@ -57,14 +57,16 @@ def _solver_and_controller(
     atol = job.stepping.atol
     if field.differentiated and phase == Phase.EXPLICIT and job.slope_tolerances is not None:
         rtol, atol = job.slope_tolerances
-    step_rtol = jnp.maximum(rtol / flow.amplification(y0), jnp.minimum(rtol, 50 * epsilon()))
+    amplification = flow.amplification(y0)
+    step_rtol = jnp.maximum(rtol / amplification, jnp.minimum(rtol, 50 * epsilon()))
+    step_atol = atol * step_rtol / rtol
     slow_tolerance = jax.lax.stop_gradient(flow.slow_tolerance(rtol))
 
     method: Any
     if phase == Phase.IMPLICIT:
-        method = Radau9(step_rtol, atol, slow_tolerance)
+        method = Radau9(step_rtol, step_atol, slow_tolerance)
     elif job.stepping.solver is not None:
-        method = completed(job.stepping.solver, step_rtol, atol, loop_kind(job.stepping.adjoint))
+        method = completed(job.stepping.solver, step_rtol, step_atol, loop_kind(job.stepping.adjoint))
     elif field.differentiated:
         # The error control does not see derivatives, so they get shorter, more exact steps.
         method = diffrax.Dopri8()
@@ -85,7 +87,7 @@ def _solver_and_controller(
     kind: type = type(method)
     controller = StableController(
         rtol=step_rtol,
-        atol=atol,
+        atol=step_atol,
         beginning=jax.lax.stop_gradient(t0),
         end=jax.lax.stop_gradient(t1),
         first_step=jax.lax.stop_gradient(jnp.where(t1 > t0, first_step, 0)),

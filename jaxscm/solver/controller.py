@@ -34,7 +34,7 @@ from jaxscm.solver.stiffness import Stiffness
 
 # The measure may be far below the tolerance, so a step's error is also kept below this part of it.
 _TAIL = 1e-2
-_SEEDS = 0.5  # Their tolerance in units of rtol. These errors have one sign, and so add up.
+_SEEDS = 0.4  # Their tolerance in units of rtol. These errors have one sign, and so add up.
 # Tighter limits for a differentiated run with a slow part, whose extrapolation is less stable than
 # the solver.
 _SLOW_REACH = 0.75

@@ -15,7 +15,7 @@ from jaxscm._core.inputs import unknown
 from jaxscm._core.precision import dtype
 from jaxscm.activations.table import ActivationTable
 from jaxscm.averages import Request, Scheme
-from jaxscm.curves.options import Options
+from jaxscm.curves.options import Options, margin_for
 from jaxscm.flow.coordinates import Coordinates
 from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State, declared, validation
@@ -97,8 +97,8 @@ def plan_structure(
     varied = [path.partition(".")[0] for path in (*(x.key for x in grid.columns), *outputs.wrt)]
     coordinates = Coordinates.of(scenario, start, varied)
     adjoint = diffrax.ForwardMode() if outputs.wrt else None
-    is_plain = not (outputs.wrt or scenario._has_own_timing())
-    stepping = dataclasses.replace(options.stepping(request, is_plain), adjoint=adjoint)
+    margin = None if outputs.wrt else margin_for(scenario, coordinates)
+    stepping = dataclasses.replace(options.stepping(request, margin), adjoint=adjoint)
     layout = outputs.layout(scenario, start, len(alpha))
     tabulated = validation.with_tables(scenario, first)
     flow = NetworkFlow.of(tabulated, start, first, coordinates)

@@ -1,5 +1,8 @@
 """The programs that a GPU would run are lowered for CUDA, which needs no card."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,98 +28,57 @@ def _traced_as_for_a_gpu():
     jax.clear_caches()
 
 
-def for_cuda(function, *arguments):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).compiler_ir()
+def assert_stays_on_the_card(function, *arguments):
+    """Without a card, a callback cannot even be lowered. So the runs have `throw=False`."""
+    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    targets = re.findall(r"custom_call @(\w+)", lowered.as_text())
+    assert "stablehlo.while" in lowered.as_text()
+    assert not [name for name in targets if "callback" in name or "lapack" in name]
 
 
-def nested(operation):
-    for region in operation.regions:
-        for block in region:
-            for inner in block:
-                yield inner.operation
-                yield from nested(inner.operation)
-
-
-def calls_in_loops(module):
-    """The targets of the custom calls in any loop, also by way of the functions that it calls."""
-    functions = {x.name.value: x.operation for x in module.body if hasattr(x, "sym_name")}
-    waiting = [x for x in nested(module.operation) if x.name == "stablehlo.while"]
-    assert waiting
-    targets = set()
-    while waiting:
-        for operation in nested(waiting.pop()):
-            if operation.name == "stablehlo.custom_call":
-                targets.add(operation.attributes["call_target_name"].value)
-            if operation.name == "func.call" and operation.attributes["callee"].value in functions:
-                waiting.append(functions.pop(operation.attributes["callee"].value))
-    return targets
-
-
-def needs_the_host(module):
-    return [x for x in calls_in_loops(module) if "callback" in x or "lapack" in x]
-
-
-def final_error(problem, alpha):
-    return lambda eta: scm.solve(problem.replace(eta=eta), START, alpha).eps_g[-1]
+def final_error(problem, alpha, start=START):
+    return lambda eta: scm.solve(problem.replace(eta=eta), start, alpha, throw=False).eps_g[-1]
 
 
 def test_a_callback_in_the_step_loop_is_noticed():
-    def on_the_host(alpha):
-        shape = jax.ShapeDtypeStruct((), jnp.result_type(float))
-        return jax.pure_callback(
-            np.cos, shape, jax.lax.stop_gradient(alpha), vmap_method="expand_dims"
-        )
+    def with_a_bar(eta):
+        return scm.solve(scenario("erf", eta=eta), START, ALPHA, throw=False, progress=True).eps_g
 
-    def noisy(eta):
-        problem = scenario("erf", small_eta=False, noise_std=lambda a: on_the_host(a) ** 2)
-        return final_error(problem, ALPHA)(eta)
-
-    assert needs_the_host(for_cuda(noisy, 0.5))
+    with pytest.raises((AssertionError, ValueError), match="callback|lowering platform"):
+        assert_stays_on_the_card(with_a_bar, 0.5)
 
 
 @pytest.mark.parametrize("alpha", [ALPHA, LONG], ids=["short", "stiff"])
 @pytest.mark.parametrize("g", ["erf", "tanh"])
 def test_a_solve(g, alpha):
-    assert not needs_the_host(for_cuda(final_error(scenario(g, small_eta=False), alpha), 0.5))
+    assert_stays_on_the_card(final_error(scenario(g, small_eta=False), alpha), 0.5)
 
 
-@pytest.mark.parametrize(
-    "problem",
-    [
-        (scenario("erf", inputs=scm.Spectrum([1, 0.01])), START),
-        (scenario("erf", T=np.eye(14)), scm.State(np.eye(14) / 2, np.eye(14) / 100)),
-    ],
-    ids=["banded", "krylov"],
-)
-def test_the_other_linear_solvers(problem):
-    def last(eta):
-        return scm.solve(problem[0].replace(eta=eta), problem[1], LONG).eps_g
-
-    assert not needs_the_host(for_cuda(last, 0.5))
+def test_the_linear_solvers_for_bands_and_for_wide_networks():
+    banded = scenario("erf", inputs=scm.Spectrum([1, 0.01]))
+    assert_stays_on_the_card(final_error(banded, LONG), 0.5)
+    wide = scm.State(np.eye(14) / 2, np.eye(14) / 100)
+    assert_stays_on_the_card(final_error(scenario("erf", T=np.eye(14)), LONG, wide), 0.5)
 
 
-@pytest.mark.parametrize("numbers", [(), (4,)], ids=["forward", "reverse"])
-def test_a_gradient_through_both_phases(numbers):
-    def error(x):
-        start = START.replace(R=START.R + jnp.broadcast_to(x, (4,)).reshape(2, 2))
-        eta = 0.5 + x.sum()
-        problem = scenario("erf", small_eta=False, eta=eta)
-        return scm.solve(problem, start if numbers else START, LONG).eps_g[-1]
+def test_gradients_through_both_phases():
+    def error(eta, R):
+        return final_error(scenario("erf", small_eta=False), LONG, scm.State(START.Q, R))(eta)
 
-    assert not needs_the_host(for_cuda(jax.grad(error), jnp.zeros(numbers)))
+    assert_stays_on_the_card(jax.grad(lambda eta: error(eta, START.R)), 0.5)  # Forward mode.
+    assert_stays_on_the_card(jax.grad(error, (0, 1)), 0.5, START.R)
 
 
 @pytest.mark.parametrize("wrt", [None, "eta"])
 def test_a_sweep_and_its_stiff_points(wrt, monkeypatch):
-    """The CPU then runs those programs, and gets what it would have got by its own."""
-    modules = {}
+    """The CPU then runs those programs. One linear unit has a closed form."""
+    lowered = set()
 
     def lowered_too(chosen, job, target, *others):
-        count = jnp.int32(len(job.flow.start.Q))
         assert chosen.lanes
-        modules[job.phases] = for_cuda(
-            lambda *x: kernel._solve_batch(chosen, *x), job, target, count
-        )
+        program = functools.partial(kernel._solve_batch, chosen)
+        assert_stays_on_the_card(program, job, target, jnp.int32(1))
+        lowered.add(job.phases)
         return kernel.solve_batch(chosen, job, target, *others)
 
     monkeypatch.setattr(chunk, "solve_batch", lowered_too)
@@ -124,8 +86,7 @@ def test_a_sweep_and_its_stiff_points(wrt, monkeypatch):
     eta = np.array([1e-7, 0.1, 0.5, 1])
     problem = scm.Scenario("linear", "linear", [[1]], noise_std=0.3)
     table = scm.sweep(problem, scm.State([[0]], [[0]]), LONG, {"eta": eta}, keep="eps_g", wrt=wrt)
-    assert set(modules) == {(Phase.EXPLICIT,), tuple(Phase)}
-    assert not any(map(needs_the_host, modules.values()))
+    assert lowered == {(Phase.EXPLICIT,), tuple(Phase)}
 
     def exact(eta):
         floor = eta * 0.3**2 / (2 * (2 - eta))

@@ -110,7 +110,7 @@ def test_a_state_at_rest_is_left_once_the_rate_is_too_high():
     curve = scm.solve(problem, start(2), [1e5, 1e6])
     after = scm.solve(NOISY.replace(eta=2.6, noise_std=1e-6), start(2), TIMES)
     assert curve.eps_g[0] < 1e-10
-    assert curve.eps_g[1] == pytest.approx(after.eps_g[-1], abs=1e-6)
+    assert curve.eps_g[1] == pytest.approx(float(after.eps_g[-1]), abs=1e-6)
 
 
 def test_a_brief_smooth_pulse_late_in_a_long_run_is_not_stepped_over():
@@ -149,10 +149,10 @@ def test_slopes_at_a_million_in_both_modes_and_under_vmap():
     first = start(4)
 
     def error(eta, R=first.R, **options):
-        return scm.solve(NOISY.replace(eta=eta), first.replace(R=R), TIMES, **options).eps_g[-1]
+        return scm.solve(NOISY.replace(eta=eta), scm.State(first.Q, R), TIMES, **options).eps_g[-1]
 
     def difference(f, h):
-        return (f(h) - f(-h)) / (2 * h)
+        return float(f(h) - f(-h)) / (2 * h)
 
     by_eta = difference(lambda h: error(0.5 + h, rtol=1e-11), 1e-4)
     assert jax.grad(error)(0.5) == pytest.approx(by_eta, rel=1e-5)
