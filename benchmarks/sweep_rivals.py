@@ -19,6 +19,7 @@ class Rival(NamedTuple):
     solve: Callable[[Any, Any], np.ndarray]  # From a setting and a point to R.
     settings: list[Any]
     exact: Any
+    alpha: np.ndarray
 
 
 def gelu_starts(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -51,6 +52,7 @@ ERF = Rival(
     _solve_erf,
     [1e-7, 3e-8, 2e-8, 1e-8, 3e-9, 1e-9],
     1e-12,
+    ERF_ALPHA,
 )
 GELU = Rival(
     "NumPy + SciPy",
@@ -58,4 +60,5 @@ GELU = Rival(
     _solve_gelu,
     [(m, 28, rtol) for m in ("LSODA", "RK45", "DOP853") for rtol in (3e-7, 1e-7, 3e-8, 1e-8)],
     ("DOP853", 64, 1e-12),
+    GELU_ALPHA,
 )

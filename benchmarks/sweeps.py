@@ -2,9 +2,10 @@
 
     python benchmarks/sweeps.py [speed] [single] [growth] [memory]
 
-Each side runs the fastest of its settings that keeps every curve within 1e-6. jaxscm is timed as
-users call it, from the checks to the finished Dataset. The rivals run in a warm process per core,
-and compute the overlaps alone. On a GPU, 65,536 curves are timed as well.
+jaxscm runs with default settings, and is timed as users call it, from the checks to the finished
+Dataset. Each rival runs the fastest of its settings that keeps every curve within 1e-6, in a warm
+process per core, and computes the overlaps alone.
+On a GPU, 65,536 curves are timed as well.
 """
 
 import functools
@@ -24,7 +25,6 @@ import sweep_rivals as rivals
 
 ERROR, CURVES = 1e-6, 1024
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-RTOLS = (3e-6, 1e-6, 5e-7, 3e-7, 2e-7, 1e-7, 3e-8, 1e-8)
 
 # The rivals' processes import this file too, and must not take the GPU.
 if __name__ == "__main__":
@@ -66,9 +66,7 @@ def loosest(runs: dict[Any, Callable[[], np.ndarray]], truth: np.ndarray) -> Any
     return next(name for name, run in runs.items() if np.abs(run() - truth).max() <= ERROR)
 
 
-def race(
-    name: str, sweep: Callable[..., Any], rival: rivals.Rival, pool: Any, **fixed: int
-) -> list[list[str]]:
+def race(name: str, sweep: Callable[..., Any], rival: rivals.Rival, pool: Any) -> list[list[str]]:
     def theirs(setting: Any, every: int = 1) -> np.ndarray:
         solve = functools.partial(rival.solve, setting)
         return np.array(pool.map(solve, rival.points(CURVES)[::every], chunksize=4))
@@ -81,23 +79,15 @@ def race(
     sampled = compare(tries, truth[::32], rounds=1)
     ranked = sorted((x.seconds, name) for name, x in sampled.items() if x.error <= ERROR)
     setting = loosest({name: functools.partial(theirs, name) for _, name in ranked}, truth)
-    ours = {
-        ", ".join(f"{key} {value:g}" for key, value in options.items()): functools.partial(
-            overlaps, sweep, **options
-        )
-        for options in ({"rtol": rtol, **fixed} for rtol in RTOLS)
-    }
-    tuned = loosest(ours, truth)
     runs = {
         "rival": functools.partial(theirs, setting),
-        tuned: ours[tuned],
         "defaults": functools.partial(overlaps, sweep),
     }
     timings = compare(runs, truth, rounds=1)
     return [
         [
             name,
-            f"{rival.name}, {setting}" if side == "rival" else f"jaxscm, {side}",
+            f"{rival.name}, {setting}" if side == "rival" else "jaxscm",
             f"{error:.0e}",
             f"{CURVES / seconds:,.0f}",
             f"{timings['rival'].seconds / seconds:.3g}",
@@ -111,41 +101,40 @@ def speed() -> None:
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     with multiprocessing.get_context("spawn").Pool(CORES, rivals.warm_up) as pool:
         rows = race("peer-erf-three", erf_sweep(CURVES), rivals.ERF, pool)
-        # A shorter series is within 1e-6 too, but its own estimate no longer vouches for it.
-        rows += race("gelu-learns-swish", gelu_sweep(CURVES), rivals.GELU, pool, resolution=36)
+        rows += race("gelu-learns-swish", gelu_sweep(CURVES), rivals.GELU, pool)
     print_table(["case", "solver", "error", "curves per second", "ratio", "compilation"], rows)
 
 
 def single() -> None:
-    problem = scm.Scenario("erf", "erf", np.eye(3), eta=0.1), scm.State(*rivals.ERF_START)
+    erf = scm.Scenario("erf", "erf", np.eye(3))
+    gelu = scm.Scenario("gelu", "swish", rivals.GELU_T, small_eta=True)
+    start = rivals.gelu_starts(1)[0]
+    rows = [
+        one_curve(f"erf, η = {eta}", (erf.replace(eta=eta), rivals.ERF_START), rivals.ERF, eta)
+        for eta in (0.1, 0.3, 0.5)
+    ]
+    rows.append(one_curve("GELU learns swish", (gelu, start), rivals.GELU, start))
+    print_table(["one curve", "error", "jaxscm", "rival", "speed-up", "first call"], rows)
 
-    def solve(rtol: float | None) -> np.ndarray:
-        return np.asarray(scm.solve(*problem, rivals.ERF_ALPHA, rtol=rtol).R)
 
-    ours = {f"rtol {r:g}" if r else "defaults": functools.partial(solve, r) for r in (None, *RTOLS)}
-    theirs = {rtol: functools.partial(rivals.ERF.solve, rtol, 0.1) for rtol in rivals.ERF.settings}
-    timings = compare(ours | theirs, rivals.ERF.solve(rivals.ERF.exact, 0.1))
-    best = [fastest_within({k: timings[k] for k in side}, ERROR)[0] for side in (theirs, ours)]
-    print_table(
-        ["one curve of peer-erf-three", "error", "time", "ratio", "first call"],
-        (
-            [
-                f"jaxscm, {name}" if name in ours else f"{rivals.ERF.name}, {name}",
-                f"{timings[name].error:.0e}",
-                f"{1e3 * timings[name].seconds:.2f} ms",
-                f"{timings[best[0]].seconds / timings[name].seconds:.3g}",
-                f"{timings[name].first_call:.1f} s" if name in ours else "",
-            ]
-            for name in (*best, "defaults")
-        ),
-    )
+def one_curve(name: str, problem: tuple, rival: rivals.Rival, point: Any) -> list[str]:
+    scenario = problem[0]
+    start = scm.State(*problem[1])
+    runs = {setting: functools.partial(rival.solve, setting, point) for setting in rival.settings}
+    runs["ours"] = lambda: np.asarray(scm.solve(scenario, start, rival.alpha).R)
+    timings = compare(runs, rival.solve(rival.exact, point), rounds=20)
+    ours = timings.pop("ours")
+    setting, theirs = fastest_within(timings, ERROR)
+    times = f"{1e3 * ours.seconds:.2f} ms", f"{1e3 * theirs.seconds:.2f} ms, {setting}"
+    ratio = theirs.seconds / ours.seconds
+    return [name, f"{ours.error:.0e}", *times, f"{ratio:.3g}", f"{ours.first_call:.1f} s"]
 
 
 def growth() -> None:
     sizes = (1024, 10_240) if jax.default_backend() == "cpu" else (1024, 10_240, 65_536)
     rows = []
     for name, case in (("peer-erf-three", erf_sweep), ("gelu-learns-swish", gelu_sweep)):
-        sweeps = {size: functools.partial(case(size), rtol=3e-7) for size in sizes}
+        sweeps = {size: case(size) for size in sizes}
         first = {size: timed(sweep) for size, sweep in sweeps.items()}
         best = dict.fromkeys(sizes, math.inf)
         for size in 3 * sizes:
@@ -169,7 +158,7 @@ def stored(curves: int) -> None:
     scenario = scm.Scenario("gelu", "swish", rivals.GELU_T, small_eta=True)
     start, over = scm.State(*rivals.gelu_starts(1)[0]), {"eta": np.linspace(0.5, 1, curves)}
     with tempfile.TemporaryDirectory() as folder:
-        scm.sweep(scenario, start, np.arange(101), over, store=folder, rtol=3e-7, progress=False)
+        scm.sweep(scenario, start, np.arange(101), over, store=folder, progress=False)
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
     print(f"{curves:,}|{size / 1e6:,.0f} MB|{peak_memory() / 1e6:,.0f} MB")
 

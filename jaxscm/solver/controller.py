@@ -4,7 +4,7 @@ The usual controller scales a step h by (tolerance/error)^(1/order) (Hairer, Nø
 1993, section II.4). On a plateau and near the learned state the error is tiny, so it lets h grow
 until the fastest mode, with the decay rate ρ, is on the edge of stability. Q and R still look fine,
 but that mode then neither decays nor grows, which ruins gradients and the tail of ε_g. So this
-controller also keeps hρ well inside the solver's limit, with ρ from `stiffness.py`.
+controller also keeps hρ below 70% of the solver's limit, with ρ from `stiffness.py`.
 
 That is one of several limits, each with a reason of its own. `_limits` lists them, and the shortest
 counts. The controller is never differentiated.
@@ -28,13 +28,13 @@ from jaxscm.solver.handover import Handover
 from jaxscm.solver.jumps import Approach
 from jaxscm.solver.multirate import first_interval
 from jaxscm.solver.record import Attempt, RunRecord
-from jaxscm.solver.stabilized import Stabilized6
 from jaxscm.solver.stepper import NORM
 from jaxscm.solver.stiffness import Stiffness
 
 # The measure may be far below the tolerance, so a step's error is also kept below this part of it.
 _TAIL = 1e-2
 _SEEDS = 0.4  # Their tolerance in units of rtol. These errors have one sign, and so add up.
+_LEAST_GROWTH = 0.05
 # Tighter limits for a differentiated run with a slow part, whose extrapolation is less stable than
 # the solver.
 _SLOW_REACH = 0.75
@@ -52,7 +52,7 @@ class ControllerState(NamedTuple):
 
 @functools.cache
 def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
-    """The largest step × decay rate to allow, well inside the stability limit, or None."""
+    """The largest step × decay rate to allow: 70% of the stability limit. None for no limit."""
     if issubclass(solver_type, diffrax.AbstractImplicitSolver):
         return None
     if not issubclass(solver_type, diffrax.AbstractERK):
@@ -63,8 +63,7 @@ def stable_reach(solver_type: type[diffrax.AbstractSolver]) -> float | None:
     for row in tableau.a_lower:
         stages.append(z * (1 + row @ stages))
     unstable = np.abs(1 + tableau.b_sol @ stages) > 1
-    # Ours follows exp(z) nearly up to its limit, while others hardly damp a mode there.
-    return -(0.85 if solver_type is Stabilized6 else 0.7) * float(z[unstable.argmax()])
+    return -0.7 * float(z[unstable.argmax()])
 
 
 class Decision(NamedTuple):
@@ -155,8 +154,11 @@ class StableController(eqx.Module):
         """
         y0, y1, error = jax.lax.stop_gradient((y0, y1, error))
         seeds = flow.seeds(y1)
-        allowed = _SEEDS * self.rtol * seeds + flow.rounding(y0) / 10
-        worst = jnp.where(seeds > flow.seeds(y0), flow.seeds(error) / allowed, 0).max()
+        noise = flow.rounding(y0) / 10
+        parts = flow.seeds(error) / (_SEEDS * self.rtol * seeds + noise)
+        # Over a step on which a seed hardly grows, what looks like its error is mostly rounding.
+        growth = jnp.maximum(seeds - flow.seeds(y0), 0) / (seeds + noise)
+        worst = jnp.minimum(parts, (growth / _LEAST_GROWTH) ** 6).max()
         return jnp.maximum(jnp.abs(error), worst * (self.atol + self.rtol * jnp.abs(y1)))
 
     def _has_learned(self, step: Attempt) -> Bool[Array, ""] | bool:

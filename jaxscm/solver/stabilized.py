@@ -5,6 +5,7 @@ step follows exp(hλ) to 0.03 down to hλ = −18, which allows three to four ti
 evaluation of Tsit5 or Dopri8.
 """
 
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import diffrax
@@ -12,13 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from diffrax import AbstractTerm
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxscm._core.internals import in_any_lane
 from jaxscm._core.lanes import in_lanes
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Y
-from jaxscm.solver.arguments import Arguments, rates
 from jaxscm.solver.tableau import BETWEEN, ERROR, STAGES
 
 Slopes = Float[Array, "stages n"]  # Flat, so that sums of them fill the vector units.
@@ -78,13 +78,14 @@ class Stabilized6(diffrax.AbstractERK):
         field, first, made_jump = rest
         # Where it is known, computing it again gives the same numbers.
         begin = jnp.where(in_any_lane(~first.is_known | made_jump), 0, 1)
-        y1, error, slopes = in_lanes(_step)(t0, t1, y0, field, first.slope, begin)
+        step = in_lanes(functools.partial(_step, terms))
+        y1, error, slopes = step(t0, t1, y0, field, first.slope, begin)
         following = _FirstStage(jnp.array(True), slopes[-1])
         return y1, error, {"y0": y0, "slopes": slopes}, following, diffrax.RESULTS.successful
 
 
 def _step(
-    t0: Scalar, t1: Scalar, y0: Y, field: Arguments, first: Array, begin: Int[Array, ""]
+    terms: AbstractTerm, t0: Scalar, t1: Scalar, y0: Y, field: Any, first: Array, begin: Array
 ) -> tuple[Y, Y, Slopes]:
     """The step's end, its error and its stages, of which those before `begin` are known."""
 
@@ -94,7 +95,7 @@ def _step(
         y = y0.ravel() + (t1 - t0) * _weighted(jnp.asarray(_WEIGHTS)[n], slopes)
         # Counted from the end, which may lie a few rounding errors before a jump.
         t = jnp.where(n == 0, t0, t1 - (1 - jnp.asarray(_TIMES)[n]) * (t1 - t0))
-        slope = rates(t, y.reshape(y0.shape), field).ravel()
+        slope = terms.vf(t, y.reshape(y0.shape), field).ravel()
         return y, jax.lax.dynamic_update_index_in_dim(slopes, slope, n, 0)
 
     blank = jnp.concatenate([first[None], jnp.zeros((len(STAGES), y0.size))])

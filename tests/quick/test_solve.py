@@ -16,8 +16,10 @@ RELU = scenario("relu")
 
 def test_a_linear_unit_follows_its_exact_solution():
     alpha = np.linspace(0, 12, 97)
-    curve = scm.solve(scenario("linear", T=[[2]], eta=0.5), scm.State([[1]], [[0]]), alpha)
+    problem = scenario("linear", T=[[2]], eta=0.5), scm.State([[1]], [[0]]), alpha
     decay = np.exp(-alpha / 2)
+    np.testing.assert_allclose(scm.solve(*problem).R[:, 0, 0], 2 * (1 - decay), atol=1e-6)
+    curve = scm.solve(*problem, rtol=1e-9)
     np.testing.assert_allclose(curve.R[:, 0, 0], 2 * (1 - decay), atol=1e-8)
     np.testing.assert_allclose(curve.eps_g, 1.5 * decay**2, atol=1e-8)
 
@@ -48,9 +50,9 @@ def test_standing_still(eta, alpha):
 def test_a_unit_with_zero_norm_is_the_limit_of_small_ones(g):
     # ReLU's curve approaches its limit only as the fourth root of Q_11.
     zero, small = (scm.State([[q, 0], [0, 0.3]], [[0, 0], [0.1, 0]]) for q in (0, 1e-28))
-    curve = scm.solve(scenario(g), zero, ALPHA)
+    curve = scm.solve(scenario(g), zero, ALPHA, rtol=1e-9)
     assert curve.Q[-1, 0, 0] > 0.5
-    assert gap(curve, scm.solve(scenario(g), small, ALPHA)) < 1e-7
+    assert gap(curve, scm.solve(scenario(g), small, ALPHA, rtol=1e-9)) < 1e-7
 
 
 def test_identical_units_stay_identical():
@@ -112,8 +114,9 @@ def test_vmap_solves_each_point_and_isolates_bad_ones():
 
 
 def test_jit_raises_at_run_time():
-    final = jax.jit(lambda *problem: scm.solve(*problem).eps_g[-1])
-    assert final(RELU, START, ALPHA) == pytest.approx(scm.solve(RELU, START, ALPHA).eps_g[-1])
+    final = jax.jit(lambda *problem: scm.solve(*problem, rtol=1e-9).eps_g[-1])
+    eager = scm.solve(RELU, START, ALPHA, rtol=1e-9)
+    assert final(RELU, START, ALPHA) == pytest.approx(eager.eps_g[-1])
     with pytest.raises(Exception, match="Bad input"):
         final(RELU, START, ALPHA[::-1]).block_until_ready()
 
@@ -121,7 +124,7 @@ def test_jit_raises_at_run_time():
 def test_another_solver():
     curve = scm.solve(RELU, START, ALPHA, solver=diffrax.Tsit5())
     assert curve.settings.solver == "Tsit5"
-    assert gap(curve, scm.solve(RELU, START, ALPHA)) < 1e-8
+    assert gap(curve, scm.solve(RELU, START, ALPHA, rtol=1e-9)) < 1e-8
 
 
 def test_float32_works_where_the_user_asks_for_it():

@@ -93,13 +93,16 @@ def test_the_series_has_the_same_sum_by_either_rule(order):
 def test_an_eager_solve_equals_the_general_path_at_the_largest_output(problem):
     alpha = np.linspace(0, 100, 4096)
     general = jax.jit(lambda start: scm.solve(problem, start, alpha, solver=diffrax.Dopri8()))
-    assert gap(scm.solve(problem, START, alpha), general(START)) < 2e-8
+    assert gap(scm.solve(problem, START, alpha, rtol=1e-9), general(START)) < 2e-8
 
 
 def test_an_eager_solve_equals_a_compiled_one_to_rounding(curve):
     resolution = curve.settings.resolution
-    compiled = jax.jit(lambda start: scm.solve(curve.scenario, start, ALPHA, resolution=resolution))
-    assert gap(compiled(START), curve) < 1e-11
+
+    def solve(start):
+        return scm.solve(curve.scenario, start, ALPHA, resolution=resolution, rtol=1e-9)
+
+    assert gap(jax.jit(solve)(START), solve(START)) < 1e-11
 
 
 @functools.cache

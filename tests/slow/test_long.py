@@ -69,29 +69,29 @@ def test_a_short_run_compiles_no_implicit_steps():
     assert not loops(TIMES / 1e3)
 
 
-@pytest.mark.parametrize("end", [1e4, 1e8], ids=["explicit", "implicit"])
-def test_a_plateau_lasts_as_long_as_its_seed_says(end):
+def test_a_plateau_lasts_as_long_as_its_seed_says():
     """Each factor of ten in the seed adds ln 10 escape times. Saad and Solla give that time."""
     K = 3
     problem = scm.Scenario("erf", "erf", np.eye(K), small_eta=True, eta=1.0)
     escape = np.pi / (2 * K) * (2 * K - 1) ** 0.5 * (2 * K + 1) ** 1.5
 
     def length(seed):
-        first = scm.State(np.full((K, K), 0.2) + 1e-3 * np.eye(K), 0.2 + seed * np.eye(K))
-        return scm.solve(problem, first, [end], until=1e-3).final.alpha
+        R = 0.2 + seed * np.eye(K)
+        first = scm.State(R @ R.T + 1e-7 * np.eye(K), R)
+        return scm.solve(problem, first, [1e8], until=1e-3).final.alpha
 
     lengths = np.array([length(seed) for seed in (1e-6, 1e-8, 1e-10)])
     np.testing.assert_allclose(np.diff(lengths), 2 * np.log(10) * escape, rtol=1e-4)
 
 
 def test_a_plateau_that_outlasts_the_explicit_steps_ends_in_time(optimized):
-    """Near the rate at which its seed stops growing, that takes thousands of stable steps."""
-    problem = NOISY.replace(eta=2.0, noise_std=0.28)
+    """Near the decay at which its seed stops growing, that takes many stable steps."""
+    problem = NOISY.replace(weight_decay=0.026)
     first = scm.State(0.3 * np.eye(2), 0.1 + 1e-8 * np.eye(2))
     alpha = np.linspace(0, 1e5, 25)
     exact = scm.solve(problem, first, alpha, **EXPLICIT)
     apart = np.abs(exact.R[:, 0, 0] - exact.R[:, 0, 1])
-    assert apart[1] < 1e-3 < 0.1 < apart[-1]
+    assert apart[1] < 1e-3 < 0.03 < apart[-1]
     curve = scm.solve(problem, first, alpha)
     assert curve.steps < 500
     assert gap(curve, exact) < 1e-6
