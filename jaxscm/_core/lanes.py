@@ -42,9 +42,8 @@ def in_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wrapped.def_vmap
     def rule(lanes: int, are_batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
-        leaves, structure = jax.tree.flatten(arguments)
-        given = list(zip(leaves, jax.tree.leaves(are_batched), strict=True))
-        first = structure.unflatten(x[0] if is_batched else x for x, is_batched in given)
+        given = zip(jax.tree.leaves(arguments), jax.tree.leaves(are_batched), strict=True)
+        first = jax.tree.map(lambda x, flag: x[0] if flag else x, list(arguments), are_batched)
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*first)
         inputs = [
             _Value(_stored(jnp.moveaxis(x, 0, -1)), True) if flag else _Value(x)
@@ -53,7 +52,8 @@ def in_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
         results = [
             jnp.moveaxis(_stored(_spread(x, lanes)), -1, 0) for x in _run(program, inputs, lanes)
         ]
-        return jax.tree.structure(shapes).unflatten(results), jax.tree.map(lambda _: True, shapes)
+        all_batched = jax.tree.map(lambda _: True, shapes)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results), all_batched
 
     return wrapped
 

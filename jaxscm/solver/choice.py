@@ -66,7 +66,9 @@ def _solver_and_controller(
     if phase == Phase.IMPLICIT:
         method = Radau9(step_rtol, step_atol, slow_tolerance)
     elif job.stepping.solver is not None:
-        method = completed(job.stepping.solver, step_rtol, step_atol, loop_kind(job.stepping.adjoint))
+        method = completed(
+            job.stepping.solver, step_rtol, step_atol, loop_kind(job.stepping.adjoint)
+        )
     elif field.differentiated:
         # The error control does not see derivatives, so they get shorter, more exact steps.
         method = diffrax.Dopri8()

@@ -153,11 +153,11 @@ class StableController(eqx.Module):
         A part δ of a seed shifts the end of its plateau, and then moves y by about δ.
         """
         y0, y1, error = jax.lax.stop_gradient((y0, y1, error))
-        seeds = flow.seeds(y1)
+        before, seeds, off = jax.vmap(flow.seeds)(jnp.stack([y0, y1, error]))
         noise = flow.rounding(y0) / 10
-        parts = flow.seeds(error) / (_SEEDS * self.rtol * seeds + noise)
+        parts = off / (_SEEDS * self.rtol * seeds + noise)
         # Over a step on which a seed hardly grows, what looks like its error is mostly rounding.
-        growth = jnp.maximum(seeds - flow.seeds(y0), 0) / (seeds + noise)
+        growth = jnp.maximum(seeds - before, 0) / (seeds + noise)
         worst = jnp.minimum(parts, (growth / _LEAST_GROWTH) ** 6).max()
         return jnp.maximum(jnp.abs(error), worst * (self.atol + self.rtol * jnp.abs(y1)))
 

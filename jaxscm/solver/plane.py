@@ -57,6 +57,6 @@ class SlowPlane(NamedTuple):
         # A loop and not a `cond`, which under vmap would run in any case.
         return jax.lax.while_loop(
             lambda last: last[0],
-            lambda last: (False, last[1].through(flow, times, states)),
+            lambda last: (jnp.array(False), last[1].through(flow, times, states)),
             (wanted, self),
         )[1]

@@ -89,7 +89,7 @@ class _Solution(NamedTuple):
     search: _Search
     plane: SlowPlane | None
     is_settled: Bool[Array, ""] | bool  # Whether the slow part's samples no longer move it.
-    passes: Int[Array, ""] | int
+    passes: Int[Array, ""]
 
 
 class Radau9(diffrax.AbstractAdaptiveSolver):
@@ -152,7 +152,7 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
         zero = jnp.zeros((), int)
         blank = _Search(stages, stages, defects, jnp.zeros(()), jnp.zeros(()), zero)
         if plane is None:
-            return _Solution(self._converged(step, resolvent, None, blank), None, True, 1)
+            return _Solution(self._converged(step, resolvent, None, blank), None, True, zero)
 
         def one_pass(last: _Solution) -> _Solution:
             assert last.plane is not None
@@ -268,7 +268,7 @@ def _with_derivatives(
     usable = jax.tree.map(
         functools.partial(jnp.where, is_kept), given, jax.lax.stop_gradient(given)
     )
-    step = _Step(*usable, NODES)
+    step = _Step._make([*usable, NODES])
     passes, iterations = _FOR_DERIVATIVES if solution.plane is None else _FOR_SLOW_DERIVATIVES
 
     def one_pass(stages: Stages, _: None) -> tuple[Stages, None]:

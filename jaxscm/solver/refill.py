@@ -57,6 +57,5 @@ def _step_unless_ended(loop: Loop, old: Position) -> Position:
     def chosen(one: Any, other: Any) -> Array:
         return jnp.where(goes_on, one, other)
 
-    # The outputs are too many to choose between, so the step itself has left them alone.
-    small = jax.tree.map(chosen, new._replace(outputs=None), old._replace(outputs=None))
-    return small._replace(outputs=new.outputs)
+    # Choosing between all outputs would be costly, so the step itself has left them alone.
+    return jax.tree.map(chosen, new, old)._replace(outputs=new.outputs)

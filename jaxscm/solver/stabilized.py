@@ -105,5 +105,4 @@ def _step(
 
 
 def _weighted(weights: Any, slopes: Slopes) -> Float[Array, " n"]:
-    """Unlike a matrix product, it treats all entries alike, and so keeps equal ones equal."""
-    return sum(weights[n] * slopes[n] for n in range(len(slopes)))
+    return jnp.sum(weights[:, None] * slopes, axis=0)

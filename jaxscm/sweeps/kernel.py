@@ -4,6 +4,7 @@ A GPU advances many points together, in the lanes of `solver/refill.py`. So does
 point would leave its vector units empty. Otherwise it solves them one after another.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -110,7 +111,7 @@ def _solve_batch(kernel: Kernel, job: Job, target: Scalar | None, count: Int[Arr
 
         jobs = jax.vmap(one)(_problem(job), wanted)
         trajectories = integrate_in_lanes(jobs, lanes)
-        return jax.vmap(lambda *x: _measured(outputs, *x, target))(jobs, trajectories)
+        return jax.vmap(functools.partial(_measured, outputs, target=target))(jobs, trajectories)
 
     return _with_slopes(outputs, solve, jax.tree.map(lambda x: x[0], _problem(job)))
 

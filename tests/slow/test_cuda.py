@@ -44,7 +44,7 @@ def test_a_callback_in_the_step_loop_is_noticed():
     def with_a_bar(eta):
         return scm.solve(scenario("erf", eta=eta), START, ALPHA, throw=False, progress=True).eps_g
 
-    with pytest.raises((AssertionError, ValueError), match="callback|lowering platform"):
+    with pytest.raises((AssertionError, ValueError), match=r"callback|lowering platform"):
         assert_stays_on_the_card(with_a_bar, 0.5)
 
 
