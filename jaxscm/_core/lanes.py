@@ -22,6 +22,7 @@ _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "select_n"),
     *("sqrt", "square", "integer_pow", "gt", "lt", "ge", "le", "eq", "ne", "and", "or", "not"),
 }
+_WEIGHTED_SUM = ((0,), (0,)), ((), ())  # A product over the first axes, with no batch.
 _MOST_UNROLLED = 16  # XLA does not vectorise a sum over an axis, but does one that is written out.
 
 
@@ -101,6 +102,10 @@ def _with_lanes(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[Array]:
         return [first.transpose(*eqn.params["permutation"], last)]
     if name == "reduce_sum":
         return [_summed(first, eqn.params["axes"], shape)]
+    if name == "dot_general" and eqn.params["dimension_numbers"] == _WEIGHTED_SUM:
+        weights, terms = (_spread(x, lanes) for x in inputs)
+        if weights.ndim == 2:
+            return [_summed(jnp.expand_dims(weights, range(1, last + 1)) * terms, (0,), shape)]
     if name == "dynamic_update_slice" and not any(x.has_lanes for x in inputs[2:]):
         whole, part = (_spread(x, lanes) for x in inputs[:2])
         places = [x.array for x in inputs[2:]]

@@ -19,7 +19,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.base import Flow, Y
@@ -29,7 +29,7 @@ from jaxscm.solver.jumps import Approach
 from jaxscm.solver.multirate import first_interval
 from jaxscm.solver.record import Attempt, RunRecord
 from jaxscm.solver.stepper import NORM
-from jaxscm.solver.stiffness import Stiffness
+from jaxscm.solver.stiffness import STEPS_PER_ITERATION, Stiffness
 
 # The measure may be far below the tolerance, so a step's error is also kept below this part of it.
 _TAIL = 1e-2
@@ -48,6 +48,7 @@ class ControllerState(NamedTuple):
     approach: Approach | None
     record: RunRecord
     last_jump: Scalar  # Or the beginning of the run.
+    stiff_steps: Int[Array, ""]  # For how many steps in a row implicit ones would have paid.
 
 
 @functools.cache
@@ -72,7 +73,7 @@ class Decision(NamedTuple):
     end: Scalar
     jumped: Bool[Array, ""] | bool  # Whether a jump of the rates lies before that step.
     is_lost: Bool[Array, ""]  # Whether the run cannot go on.
-    is_stiff: Bool[Array, ""] | bool  # Whether implicit steps should take over.
+    is_stiff: Bool[Array, ""]  # Whether implicit steps should take over.
     state: ControllerState
 
 
@@ -101,7 +102,9 @@ class StableController(eqx.Module):
         end, control = self._error_control().init(None, t, None, y, self.first_step, None, None, 1)
         end, approach = field.shorten(t, end)
         record = RunRecord.beginning(field, t, y)
-        return end, ControllerState(control, Stiffness.unknown(y), approach, record, self.beginning)
+        stiffness = Stiffness.unknown(y)
+        none = jnp.zeros((), int)
+        return end, ControllerState(control, stiffness, approach, record, self.beginning, none)
 
     def decide(
         self,
@@ -114,11 +117,11 @@ class StableController(eqx.Module):
         error_order: float,
         state: ControllerState,
     ) -> Decision:
-        control, stiffness, approach, record, last_jump = state
+        control, stiffness, approach, record, last_jump, stiff_steps = state
         size = y0
         error = report.error
         if self.is_stabilized:
-            error = self._with_seeds(field.flow, y0, y1, error)
+            error = self._with_seeds(field.flow, y0, y1, error, record.chatter.slack)
         if record.propagated is not None and self.is_stabilized:
             # An entry keeps the slow part's error from when it was largest; rtol applies to that.
             size = record.propagated.peak
@@ -137,24 +140,27 @@ class StableController(eqx.Module):
         record, stiffness = record.after(step, stiffness)
         if self.reach is not None and field.history is None:
             stiffness = stiffness.after(step.field.flow, step.field.inside(step.t), step.y)
-        is_stiff = self._is_stiff(step, length, stiffness.radius, last_jump)
+        would_pay = self._would_implicit_steps_pay(step, length, stiffness.radius, last_jump)
+        stiff_steps = jnp.where(would_pay, stiff_steps + 1, 0)
+        # Near a kink the radius may soar for a moment, so it must have been measured again.
+        is_stiff = stiff_steps > 2 * STEPS_PER_ITERATION
         length = functools.reduce(
             jnp.minimum, self._limits(step, stiffness.radius, last_jump), length
         )
 
         end, approach = field.shorten(start, start + length)
-        state = ControllerState(control, stiffness, approach, record, last_jump)
+        state = ControllerState(control, stiffness, approach, record, last_jump, stiff_steps)
         start = jnp.where(self._has_learned(step), self.end, start)
         return Decision(kept, start, end, jumped, self._is_lost(step, length), is_stiff, state)
 
-    def _with_seeds(self, flow: Flow, y0: Y, y1: Y, error: Y) -> Y:
+    def _with_seeds(self, flow: Flow, y0: Y, y1: Y, error: Y, slack: Scalar) -> Y:
         """The error, raised to where it stands beside the seeds that grow.
 
         A part δ of a seed shifts the end of its plateau, and then moves y by about δ.
         """
         y0, y1, error = jax.lax.stop_gradient((y0, y1, error))
         before, seeds, off = jax.vmap(flow.seeds)(jnp.stack([y0, y1, error]))
-        noise = flow.rounding(y0) / 10
+        noise = flow.rounding(y0) / 10 + slack
         parts = off / (_SEEDS * self.rtol * seeds + noise)
         # Over a step on which a seed hardly grows, what looks like its error is mostly rounding.
         growth = jnp.maximum(seeds - before, 0) / (seeds + noise)
@@ -170,7 +176,7 @@ class StableController(eqx.Module):
         speed = jnp.abs(step.y - step.y0).max() / (step.t1 - step.t0)
         return step.kept & is_zero & (speed * (self.end - step.t) <= self.atol)
 
-    def _is_stiff(
+    def _would_implicit_steps_pay(
         self, step: Attempt, accurate: Scalar, radius: Scalar, last_jump: Scalar
     ) -> Bool[Array, ""] | bool:
         """`accurate` is the next step's length as far as its error goes."""
@@ -182,7 +188,7 @@ class StableController(eqx.Module):
             # A schedule may keep the state moving, so the error must be far from holding the step.
             is_held_back &= accurate > jnp.minimum(1.5 * stable, 5 * (step.t1 - step.t0))
         is_due = self.handover.is_due(step.t - last_jump, self.end - step.t, stable)
-        return step.kept & is_held_back & is_due
+        return is_held_back & is_due
 
     def _limits(self, step: Attempt, radius: Scalar, last_jump: Scalar) -> Iterator[Scalar]:
         """The longest next step, for each reason that applies. `radius` is the Jacobian's."""

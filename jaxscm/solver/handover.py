@@ -17,7 +17,7 @@ from jaxscm._core.inputs import concrete
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow
 
-_STEPS_BEHIND = 60
+_STEPS_BEHIND = 50
 _STEPS_AHEAD = 1500
 _IMPLICIT_STEPS = 20  # About as many finish a run that is coming to rest.
 # Over so many of its fastest time scales, a run may need more than `_STEPS_AHEAD` steps.

@@ -17,11 +17,11 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxscm._core.internals import in_any_lane
 from jaxscm._core.lanes import in_lanes
-from jaxscm._core.precision import Scalar
+from jaxscm._core.precision import FULL, Scalar
 from jaxscm.flow.base import Y
 from jaxscm.solver.tableau import BETWEEN, ERROR, STAGES
 
-Slopes = Float[Array, "stages n"]  # Flat, so that sums of them fill the vector units.
+Slopes = Float[Array, "stages *y"]
 
 # Of each stage: its time as a part of the step, and the weights of the earlier ones.
 _TIMES = np.array([0, *map(sum, STAGES[:-1]), 1])
@@ -32,7 +32,7 @@ class _FirstStage(NamedTuple):
     """It is the last stage of the step before."""
 
     is_known: Bool[Array, ""]
-    slope: Float[Array, " n"]
+    slope: Y
 
 
 class _Between(diffrax.AbstractLocalInterpolation):
@@ -48,9 +48,7 @@ class _Between(diffrax.AbstractLocalInterpolation):
         weights = jnp.zeros(len(self.slopes))
         for terms in np.array(BETWEEN).T[::-1]:
             weights = (weights + terms) * theta
-        return self.y0 + (self.t1 - self.t0) * _weighted(weights, self.slopes).reshape(
-            self.y0.shape
-        )
+        return self.y0 + _weighted((self.t1 - self.t0) * weights, self.slopes)
 
 
 class Stabilized6(diffrax.AbstractERK):
@@ -72,7 +70,7 @@ class Stabilized6(diffrax.AbstractERK):
         return 6
 
     def init(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, args: Any) -> _FirstStage:
-        return _FirstStage(jnp.array(False), jnp.zeros(y0.size))
+        return _FirstStage(jnp.array(False), jnp.zeros_like(y0))
 
     def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
         field, first, made_jump = rest
@@ -85,24 +83,24 @@ class Stabilized6(diffrax.AbstractERK):
 
 
 def _step(
-    terms: AbstractTerm, t0: Scalar, t1: Scalar, y0: Y, field: Any, first: Array, begin: Array
+    terms: AbstractTerm, t0: Scalar, t1: Scalar, y0: Y, field: Any, first: Y, begin: Array
 ) -> tuple[Y, Y, Slopes]:
     """The step's end, its error and its stages, of which those before `begin` are known."""
 
-    def stage(n: Array, last: tuple[Array, Slopes]) -> tuple[Array, Slopes]:
+    length = t1 - t0
+
+    def stage(n: Array, last: tuple[Y, Slopes]) -> tuple[Y, Slopes]:
         n = n.astype(np.uint32)
         slopes = last[1]
-        y = y0.ravel() + (t1 - t0) * _weighted(jnp.asarray(_WEIGHTS)[n], slopes)
+        y = y0 + _weighted(length * jnp.asarray(_WEIGHTS)[n], slopes)
         # Counted from the end, which may lie a few rounding errors before a jump.
-        t = jnp.where(n == 0, t0, t1 - (1 - jnp.asarray(_TIMES)[n]) * (t1 - t0))
-        slope = terms.vf(t, y.reshape(y0.shape), field).ravel()
-        return y, jax.lax.dynamic_update_index_in_dim(slopes, slope, n, 0)
+        t = jnp.where(n == 0, t0, t1 - (1 - jnp.asarray(_TIMES)[n]) * length)
+        return y, jax.lax.dynamic_update_index_in_dim(slopes, terms.vf(t, y, field), n, 0)
 
-    blank = jnp.concatenate([first[None], jnp.zeros((len(STAGES), y0.size))])
-    y1, slopes = jax.lax.fori_loop(begin, len(_TIMES), stage, (y0.ravel(), blank))
-    error = (t1 - t0) * _weighted(np.array(ERROR), slopes)
-    return y1.reshape(y0.shape), error.reshape(y0.shape), slopes
+    blank = jnp.concatenate([first[None], jnp.zeros((len(STAGES), *y0.shape))])
+    y1, slopes = jax.lax.fori_loop(begin, len(_TIMES), stage, (y0, blank))
+    return y1, _weighted(length * np.array(ERROR), slopes), slopes
 
 
-def _weighted(weights: Any, slopes: Slopes) -> Float[Array, " n"]:
-    return jnp.sum(weights[:, None] * slopes, axis=0)
+def _weighted(weights: Float[Array, " stages"], slopes: Slopes) -> Y:
+    return jnp.tensordot(weights, slopes, 1, precision=FULL)

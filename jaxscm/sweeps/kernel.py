@@ -152,7 +152,7 @@ def solve_batch(
 
     count = len(_problem(job)[1].Q)
     first = points(0)
-    program = _PROGRAMS[fits_one_kernel(first)]
+    program = _PROGRAMS[fits_one_kernel(first) and (kernel.lanes is None or first.flow.is_exact)]
     filled = points(np.minimum(np.arange(room), count - 1))
     filled, *others = jax.device_put((filled, target, np.int32(count)), device)
 

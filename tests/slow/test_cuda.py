@@ -34,6 +34,7 @@ def assert_stays_on_the_card(function, *arguments):
     targets = re.findall(r"custom_call @(\w+)", lowered.as_text())
     assert "stablehlo.while" in lowered.as_text()
     assert not [name for name in targets if "callback" in name or "lapack" in name]
+    return lowered.as_text()
 
 
 def final_error(problem, alpha, start=START):
@@ -51,7 +52,10 @@ def test_a_callback_in_the_step_loop_is_noticed():
 @pytest.mark.parametrize("alpha", [ALPHA, LONG], ids=["short", "stiff"])
 @pytest.mark.parametrize("g", ["erf", "tanh"])
 def test_a_solve(g, alpha):
-    assert_stays_on_the_card(final_error(scenario(g, small_eta=False), alpha), 0.5)
+    text = assert_stays_on_the_card(final_error(scenario(g, small_eta=False), alpha), 0.5)
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products or g == "erf"
+    assert all("HIGHEST" in line for line in products)  # A card rounds the others in float32.
 
 
 def test_the_linear_solvers_for_bands_and_for_wide_networks():

@@ -18,7 +18,7 @@ def random_problem(seed, g, highest_eta, both_layers):
     problem = scm.Scenario(g, g, T, eta)
     if both_layers:
         problem = problem.replace(eta_v=rng.uniform(0.1, 1), teacher_v=rng.uniform(0.5, 2, 2))
-        start = start.replace(v=rng.normal(size=2))
+        start = scm.State(start.Q, R, v=rng.normal(size=2))
     return problem, start, np.linspace(0, 500 / eta, 200)
 
 

@@ -69,6 +69,15 @@ def test_a_short_run_compiles_no_implicit_steps():
     assert not loops(TIMES / 1e3)
 
 
+@pytest.mark.filterwarnings("ignore::jaxscm.SeedWarning")
+def test_the_infinite_radius_at_a_kinked_unit_of_zero_norm_is_no_stiffness():
+    problem = scm.Scenario("relu", "relu", T, small_eta=True)
+    scm.solve(problem, start(2), [4])
+    before = compilations()
+    scm.solve(problem, scm.State(np.zeros((2, 2)), np.zeros((2, 2))), [4])
+    assert compilations() == before
+
+
 def test_a_plateau_lasts_as_long_as_its_seed_says():
     """Each factor of ten in the seed adds ln 10 escape times. Saad and Solla give that time."""
     K = 3
@@ -149,7 +158,8 @@ def test_slopes_at_a_million_in_both_modes_and_under_vmap():
     first = start(4)
 
     def error(eta, R=first.R, **options):
-        return scm.solve(NOISY.replace(eta=eta), scm.State(first.Q, R), TIMES, **options).eps_g[-1]
+        curve = scm.solve(NOISY.replace(eta=eta), scm.State(first.Q, R), TIMES, **options)
+        return curve.eps_g[-1] + curve.Q[-1, 0, 0]
 
     def difference(f, h):
         return float(f(h) - f(-h)) / (2 * h)

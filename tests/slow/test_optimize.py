@@ -110,7 +110,7 @@ def test_an_interruption_keeps_the_work(capsys):
 
 def test_objectives_of_an_exponential_decay():
     alpha = np.linspace(0, 10, 201)
-    curve = scm.solve(LINEAR, ONE, alpha)
+    curve = scm.solve(LINEAR, ONE, alpha, rtol=1e-9)
     assert objectives.final_log_error(curve) == pytest.approx(np.log(0.525) - 10, abs=1e-5)
     assert objectives.area_under_curve(curve) == pytest.approx(0.525 * (1 - np.exp(-10)), rel=3e-4)
     assert objectives.area_under_curve(curve, log=True) == pytest.approx(10 * np.log(0.525) - 50)

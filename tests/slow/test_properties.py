@@ -14,7 +14,8 @@ PAIRS = [("relu", "relu"), ("tanh", "gelu")]
 
 
 def solved(pair, start, T):
-    return scm.solve(scenario(*pair, T=T), start, np.linspace(0, 40, 81), resolution=256)
+    alpha = np.linspace(0, 40, 81)
+    return scm.solve(scenario(*pair, T=T), start, alpha, resolution=256, rtol=1e-9)
 
 
 @pytest.mark.parametrize("pair", PAIRS)

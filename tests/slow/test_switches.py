@@ -161,7 +161,7 @@ def test_until_stops_at_the_first_crossing_of_a_dense_curve(solver):
             random.uniform(1.3, 2),
         )
         start = scm.State([[length**2]], [[length - 10 ** random.uniform(-5, -2)]])
-        dense = np.asarray(scm.solve(problem, start, alpha).eps_g)
+        dense = np.asarray(scm.solve(problem, start, alpha, rtol=1e-9).eps_g)
         assert dense[-1] > 2 * dense.min()
         for factor in (0.98, 1.02, 1.5):
             curve = scm.solve(problem, start, [10], until=factor * dense.min(), solver=solver)
