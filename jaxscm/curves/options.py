@@ -50,13 +50,14 @@ class Options(Stepping):
         return rtol, atol if self.atol is None else _as_tolerance("atol", self.atol, least=1e-30)
 
 
-def margin_for(scenario: Scenario, coordinates: Coordinates) -> float | None:
+def margin_for(scenario: Scenario, coordinates: Coordinates, until: object) -> float | None:
     """How far below the promise the tolerances must lie, or None if that is not known.
 
     The solver for values watches the seeds and the tail itself, so a small factor will do. More
     units or a second layer give a run more saddles to pass, and each amplifies the errors so far.
     """
-    if scenario._has_own_timing():
+    # The time at which ε_g meets a target needs more digits of it than the curve is promised.
+    if until is not None or scenario._has_own_timing():
         return None
     return 10 if coordinates.K <= 6 and coordinates.moving == ("Q", "R") else 100
 

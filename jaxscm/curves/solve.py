@@ -101,7 +101,7 @@ def solve(
     valid = inputs.all_of(problem_valid, times_valid, until_valid)
     throw = inputs.as_flag("throw", throw)
     coordinates = Coordinates.of(scenario, start)
-    stepping = options.stepping(request, margin_for(scenario, coordinates))
+    stepping = options.stepping(request, margin_for(scenario, coordinates, until))
     has_bar = progress is not None and inputs.as_flag("progress", progress)
     log = active_log.value if throw else None
 

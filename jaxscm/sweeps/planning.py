@@ -97,7 +97,7 @@ def plan_structure(
     varied = [path.partition(".")[0] for path in (*(x.key for x in grid.columns), *outputs.wrt)]
     coordinates = Coordinates.of(scenario, start, varied)
     adjoint = diffrax.ForwardMode() if outputs.wrt else None
-    margin = None if outputs.wrt else margin_for(scenario, coordinates)
+    margin = None if outputs.wrt else margin_for(scenario, coordinates, until)
     stepping = dataclasses.replace(options.stepping(request, margin), adjoint=adjoint)
     layout = outputs.layout(scenario, start, len(alpha))
     tabulated = validation.with_tables(scenario, first)

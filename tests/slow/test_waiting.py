@@ -179,7 +179,7 @@ driver.integrate = lambda *arguments: traced.append(True) or integrate(*argument
 scm.enable_disk_cache(sys.argv[1])
 eta = float(sys.argv[2])
 problem = scm.Scenario("linear", "linear", [[1]], eta), scm.State([[0.1]], [[0]])
-curve = scm.solve(*problem, [9], until=0.1, rtol=1e-9)
+curve = scm.solve(*problem, [9], until=0.1)
 print(any(hits), any(traced), curve.final.alpha)
 """
 
