@@ -6,7 +6,7 @@ traced function one operation at a time, and gives each array one more axis at i
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -123,8 +123,10 @@ def _summed(x: Array, axes: tuple[int, ...], shape: tuple[int, ...]) -> Array:
 
 
 def _scanned(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[Array]:
-    first_carried = eqn.params["num_consts"]
-    count = eqn.params["num_carry"]
+    # The body sees one item of each stack, and so an axis fewer.
+    inner = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+    count = _count_alike(eqn.outvars, inner.outvars)
+    first_carried = _count_alike(eqn.invars, inner.invars) - count
     constants = inputs[:first_carried]
     initial = [_spread(x, lanes) for x in inputs[first_carried : first_carried + count]]
     stacks = inputs[first_carried + count :]
@@ -138,6 +140,10 @@ def _scanned(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[Array]:
     arrays = [x.array for x in stacks]
     last, made = jax.lax.scan(body, initial, arrays, eqn.params["length"], eqn.params["reverse"])
     return [*last, *made]
+
+
+def _count_alike(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
 
 
 def _looped(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[_Value]:

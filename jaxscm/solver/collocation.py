@@ -21,8 +21,8 @@ from jaxscm.flow.jacobians import Resolvent
 STAGES = 5
 Stages = Float[Array, "stages *y"]
 
-# As parts of the step. The last is its end.
-NODES = np.append((Legendre.basis(STAGES) - Legendre.basis(STAGES - 1)).roots()[:-1] + 1, 2) / 2
+_ROOTS = np.sort((Legendre.basis(STAGES) - Legendre.basis(STAGES - 1)).roots().real)
+NODES = np.append((_ROOTS[:-1] + 1) / 2, 1)  # As parts of the step. The last is exactly its end.
 _POWERS = np.arange(1, STAGES + 1)
 _TO_POWERS = np.linalg.inv(NODES[:, None] ** _POWERS)
 
