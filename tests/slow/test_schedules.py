@@ -14,9 +14,12 @@ def erf(eta):
 
 
 def in_two_runs(switch, before=1.0, after=0.2):
+    def solve(*problem):
+        return scm.solve(*problem, rtol=1e-9)  # It serves for finite differences.
+
     """The final state, with constant rates alone."""
-    first = scm.solve(erf(before), START, switch * ALPHA / 100).final
-    return scm.solve(erf(after), first, switch + (1 - switch / 100) * ALPHA)
+    first = solve(erf(before), START, switch * ALPHA / 100).final
+    return solve(erf(after), first, switch + (1 - switch / 100) * ALPHA)
 
 
 def test_the_built_in_schedules():
