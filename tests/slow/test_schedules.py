@@ -13,13 +13,10 @@ def erf(eta):
     return scenario("erf", eta=eta, small_eta=False, noise_std=0.2)
 
 
-def in_two_runs(switch, before=1.0, after=0.2):
-    def solve(*problem):
-        return scm.solve(*problem, rtol=1e-9)  # It serves for finite differences.
-
+def in_two_runs(switch, before=1.0, after=0.2, rtol=None):
     """The final state, with constant rates alone."""
-    first = solve(erf(before), START, switch * ALPHA / 100).final
-    return solve(erf(after), first, switch + (1 - switch / 100) * ALPHA)
+    first = scm.solve(erf(before), START, switch * ALPHA / 100, rtol=rtol).final
+    return scm.solve(erf(after), first, switch + (1 - switch / 100) * ALPHA, rtol=rtol)
 
 
 def test_the_built_in_schedules():
@@ -85,7 +82,10 @@ def test_gradients_reach_a_switch_time_and_the_values(kind):
         return scm.solve(erf(SWITCHES[kind](*numbers)), START, ALPHA).eps_g[-1]
 
     point, step = np.array([33.0, 1.0, 0.2]), np.array([1e-2, 1e-4, 1e-4])
-    ends = [[in_two_runs(*point + side * h).eps_g[-1] for h in np.diag(step)] for side in (1, -1)]
+    ends = [
+        [in_two_runs(*point + side * h, rtol=1e-9).eps_g[-1] for h in np.diag(step)]
+        for side in (1, -1)
+    ]
     slopes = jax.grad(scheduled, argnums=(0, 1, 2))(*point)
     np.testing.assert_allclose(slopes, np.subtract(*ends) / (2 * step), rtol=1e-4)
 
