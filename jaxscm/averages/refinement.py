@@ -7,6 +7,7 @@ come from a few fixed rungs, and a step goes far enough that one more try is usu
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -54,7 +55,7 @@ class Request:
     terms: str = ""  # As in `Scheme`.
     may_sample: bool = True  # False where `Sobol` is refused, and so is no remedy.
 
-    @property
+    @functools.cached_property
     def promise(self) -> float:
         """The absolute error that a result may have without a warning."""
         if self.method is None or isinstance(self.method, ClosedForm):

@@ -174,7 +174,7 @@ def _first_scheme(
 ) -> Scheme:
     """A guess, and then as much finer as an optimiser's earlier tries have shown it must be."""
     problem = scenario, start, alpha
-    has_one_try = inputs.is_traced(problem) and inputs.all_concrete(problem) is None
+    has_one_try = not inputs.is_top_level() and inputs.all_concrete(problem) is None
     variance = accuracy.largest_variance(start.Q, scenario.T)
     guess = validation.scheme_for_curve(request, (scenario, start), variance, has_one_try)
     return functools.reduce(request.next_scheme, log.earlier if log else (), guess)

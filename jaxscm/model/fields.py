@@ -89,11 +89,11 @@ class Field(NamedTuple):
         """A traced value is not, since it may be swept or differentiated away from there."""
         if value is None or isinstance(value, dict):
             return not value
-        if not isinstance(self.default, float | bool) or inputs.is_traced(value):
+        if not isinstance(self.default, float | bool):
             return False
-        if callable(value) or isinstance(value, tuple):
+        if callable(value) or isinstance(value, tuple | jax.core.Tracer):
             return False
-        return bool((np.asarray(value) == self.default).all())
+        return not np.count_nonzero(np.asarray(value) != self.default)
 
 
 def array(dims: str, symbol: str, help: str, *checks: Check, default: object = REQUIRED) -> Any:

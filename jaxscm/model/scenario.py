@@ -253,10 +253,15 @@ class Scenario(fields.Declared):
 
     def _schedules(self) -> dict[str, AbstractSchedule]:
         """By their paths, such as "eta"."""
-        if not self.terms and not any(map(_may_be_scheduled, vars(self).values())):
-            return {}  # Walking the tree would take a tenth of a small solve's time.
-        found = jax.tree.leaves_with_path(self, _is_schedule)
-        return {path_text(path): x for path, x in found if _is_schedule(x)}
+        # Walking the whole tree would take a tenth of a small solve's time.
+        found = {}
+        for name, value in vars(self).items():
+            if AbstractSchedule in type(value).__mro__:
+                found[name] = value
+            elif type(value) in (tuple, dict) and value:
+                inner = jax.tree.leaves_with_path({name: value}, _is_schedule)
+                found |= {path_text(path): x for path, x in inner if _is_schedule(x)}
+        return found
 
     def _at(self, alpha: Scalar) -> Any:
         """The scenario with each schedule replaced by its value at that time."""
@@ -301,10 +306,6 @@ class Scenario(fields.Declared):
     def _signed_weights(self, v: Float[Array, " K"]) -> Float[Array, " L"]:
         """The weights w with Δ = Σ_a w_a g_a(z_a), over student and then teacher units."""
         return jnp.concatenate([-v, self._teacher_weights()])
-
-
-def _may_be_scheduled(value: object) -> bool:
-    return type(value) is tuple or AbstractSchedule in type(value).__mro__
 
 
 def _is_schedule(value: object) -> bool:

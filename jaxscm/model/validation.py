@@ -137,9 +137,7 @@ def _check_overlaps(overlaps: tuple[Array, Array, Array]) -> Verdict:
         "overlaps; reduce R or the off-diagonal of Q, or raise the diagonal of Q."
     )
     return inputs.require(
-        lambda xp, x: inputs.is_semidefinite(xp, covariance(x[0], x[1], x[2], xp)),
-        message,
-        overlaps,
+        lambda xp, Q, R, T: inputs.is_semidefinite(xp, covariance(Q, R, T, xp)), message, *overlaps
     )
 
 
@@ -217,16 +215,20 @@ def as_times(
     times = inputs.as_floats("alpha", [alpha] if single else alpha, 1)
     if start is not None:
         require_small_result(copies * len(times), start)
+    return times, _check_times((times, np.zeros(()) if start is None else start.alpha))
+
+
+@cached_by_value
+def _check_times(given: tuple[Float[Array, " time"], Scalar]) -> Verdict:
+    times, beginning = given
     negative = "alpha has a negative time; times count examples, so give 0 or more."
     early = "alpha begins before start.alpha; give later times, or a start with alpha=0."
-    return times, inputs.all_of(
+    return inputs.all_of(
         inputs.require(lambda _, t: (t >= 0) & (t < np.inf), negative, times),
         inputs.require(
             lambda _, t: t[1:] >= t[:-1], "alpha is not sorted; give ascending times.", times
         ),
-        inputs.require(
-            lambda _, t, t0: t[0] >= t0, early, times, 0.0 if start is None else start.alpha
-        ),
+        inputs.require(lambda _, t, t0: t[0] >= t0, early, times, beginning),
     )
 
 

@@ -1,10 +1,13 @@
 """The built-in schedules. One that is added to `BY_NAME` can be typed."""
 
+import abc
+
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._core import inputs
 from jaxscm._core.inputs import Numbers, Verdict
+from jaxscm._core.modules import check_once
 from jaxscm._core.precision import Scalar
 from jaxscm.schedules.base import MAX_JUMPS, AbstractSchedule
 
@@ -14,6 +17,12 @@ class NamedSchedule(AbstractSchedule):
 
     def __check_init__(self) -> None:
         self._check(self.name, 0.0, 0.0)
+
+    def _check(self, role: str, first: ArrayLike, last: ArrayLike) -> Verdict:
+        return check_once(type(self)._check_fields, self)
+
+    @abc.abstractmethod
+    def _check_fields(self) -> Verdict: ...
 
     def _horizon(self) -> float:
         """A time by which it has shown its shape."""
@@ -39,7 +48,7 @@ class _Piecewise(NamedSchedule):
     def jumps(self) -> Float[Array, " jumps"]:
         return self.times
 
-    def _check(self, role: str, first: ArrayLike, last: ArrayLike) -> Verdict:
+    def _check_fields(self) -> Verdict:
         unsorted = f"The times of {self.name} are not ascending; sort them, and repeat none."
         return inputs.all_of(
             inputs.require_finite("times", self.times),
@@ -96,7 +105,7 @@ class power_law(NamedSchedule):
     def _horizon(self) -> float:
         return max(float(self.alpha0), 0) + 20 * float(self.tau)
 
-    def _check(self, role: str, first: ArrayLike, last: ArrayLike) -> Verdict:
+    def _check_fields(self) -> Verdict:
         return inputs.all_of(
             inputs.require_non_negative("eta0", self.eta0),
             inputs.require_finite("power_law", self.alpha0, self.tau, self.z),

@@ -54,7 +54,7 @@ def padded(times: np.ndarray, numbers: int, least: int = 1) -> np.ndarray:
     room = 1 << (max(len(times), least) - 1).bit_length()
     if room * numbers > _MOST_PADDED_NUMBERS:
         return times
-    return np.append(times, np.full(room - len(times), times[-1]))
+    return times.take(np.arange(room), mode="clip")
 
 
 def run(job: Job) -> Iterator[Trajectory]:
@@ -81,6 +81,8 @@ def run(job: Job) -> Iterator[Trajectory]:
 
     def advance(job: Job, resumption: Resumption) -> tuple[Trajectory, Array | None, Any]:
         found = Trajectory(*program(replace(job, resumption=resumption)))
+        # Queued while the program still runs.
+        found = found._replace(over_time=_quickly_unpadded(found.over_time, times))
         return found, found.paused, is_paused(found.status, found.is_stiff)
 
     # Each phase is a program of its own, so a short run never compiles the second.
@@ -88,7 +90,7 @@ def run(job: Job) -> Iterator[Trajectory]:
     for phase in Phase:
         part = replace(job, phases=(phase,), may_stop=True)
         for found in in_slices(functools.partial(advance, part), part, after=handed_over):
-            yield found._replace(over_time=_quickly_unpadded(found.over_time, times))
+            yield found
         if not np.asarray(found.is_stiff):
             return
         handed_over = found
