@@ -17,7 +17,7 @@ from jaxscm._core.precision import epsilon, full_dot
 from jaxscm._core.settings import with_default_settings
 
 Matrix = Inexact[Array, "n n"]
-_FEW_ROWS = 24
+FEW_ROWS = 24
 
 
 @jax.custom_jvp
@@ -84,7 +84,7 @@ def inverses(matrices: Inexact[Array, "..."], axis: int) -> Inexact[Array, "..."
     Small ones are quicker all at once than in LAPACK, which a single kernel cannot call.
     """
     size = matrices.shape[axis]
-    if size > _FEW_ROWS and not in_one_kernel.value:
+    if size > FEW_ROWS and not in_one_kernel.value:
         last = jnp.moveaxis(matrices, (axis, axis + 1), (-2, -1))
         found = jax.vmap(_inverse)(last.reshape(-1, size, size)).reshape(last.shape)
         return jnp.moveaxis(found, (-2, -1), (axis, axis + 1))

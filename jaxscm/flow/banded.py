@@ -16,11 +16,11 @@ from jaxtyping import Array, Float, Inexact
 from jaxscm._core.linalg import inverses
 from jaxscm._core.precision import FULL, Scalar
 from jaxscm.flow.coordinates import Coordinates, Rows
-from jaxscm.flow.jacobians import Jacobian, Resolvent
+from jaxscm.flow.jacobians import DirectJacobian, Resolvent
 
 
 @dataclasses.dataclass(frozen=True)
-class BandedJacobian(Jacobian):
+class BandedJacobian(DirectJacobian):
     """A band has m numbers, and the head has n; the first m of those are the bands' sums."""
 
     coordinates: Coordinates

@@ -46,7 +46,9 @@ class Twins(NamedTuple):
         return (kinds == self.kinds).astype(float)
 
 
-class Jacobian(abc.ABC):
+class DirectJacobian(abc.ABC):
+    """One whose systems are solved by elimination, so that many solves cost little more."""
+
     @abc.abstractmethod
     def resolvent(self, shifts: Inexact[Array, " shifts"]) -> Resolvent: ...
 
@@ -54,13 +56,9 @@ class Jacobian(abc.ABC):
     def norm(self) -> Scalar:
         """About as large as the largest eigenvalue, or larger."""
 
-    def projection(self, start: Float[Array, "*y"]) -> "DenseJacobian | None":
-        """If solving is costly: a small matrix with the outer eigenvalues that `start` excites."""
-        return None
-
 
 @dataclasses.dataclass(frozen=True)
-class DenseJacobian(Jacobian):
+class DenseJacobian(DirectJacobian):
     transposed: Float[Array, "n n"]
     twins: Twins
 
@@ -79,7 +77,7 @@ class DenseJacobian(Jacobian):
 
 
 @dataclasses.dataclass(frozen=True)
-class KrylovJacobian(Jacobian):
+class KrylovJacobian:
     """Most eigenvalues of a wide network lie in a few clusters, so GMRES needs few products."""
 
     product: Callable[[Float[Array, "*y"]], Float[Array, "*y"]]
@@ -103,11 +101,8 @@ class KrylovJacobian(Jacobian):
         has_stalled = jnp.abs(shifted(x) - r).max() > _STALLED * size
         return jnp.where(has_stalled, jnp.nan, x)
 
-    def norm(self) -> Scalar:
-        raise NotImplementedError("Its projection has one.")
-
     def projection(self, start: Float[Array, "*y"]) -> DenseJacobian:
-        """By Arnoldi's method."""
+        """A small matrix with the outer eigenvalues that `start` excites, by Arnoldi's method."""
         count = _KRYLOV_VECTORS
 
         def extend(n: Array, known: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -122,6 +117,9 @@ class KrylovJacobian(Jacobian):
         basis = jnp.zeros((count + 1, start.size)).at[0].set(start.ravel() / jnp.linalg.norm(start))
         _, columns = jax.lax.fori_loop(0, count, extend, (basis, jnp.zeros((count, count))))
         return DenseJacobian(columns, Twins.of(np.arange(count)))
+
+
+Jacobian = DirectJacobian | KrylovJacobian
 
 
 def _orthogonal_to(vector: Float[Array, " n"], basis: Float[Array, "m n"]) -> Float[Array, " n"]:

@@ -12,6 +12,7 @@ from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.base import Flow, Y
 from jaxscm.solver.arguments import Arguments
 from jaxscm.solver.controller import StableController, stable_reach
+from jaxscm.solver.error_control import Tolerance
 from jaxscm.solver.handover import Handover
 from jaxscm.solver.history import History
 from jaxscm.solver.jumps import Jumps
@@ -88,8 +89,7 @@ def _solver_and_controller(
     hands_over = phase == Phase.EXPLICIT and has_sequel and job.stepping.solver is None
     kind: type = type(method)
     controller = StableController(
-        rtol=step_rtol,
-        atol=step_atol,
+        tolerance=Tolerance(*jax.lax.stop_gradient((step_rtol, step_atol)), kind is Stabilized6),
         beginning=jax.lax.stop_gradient(t0),
         end=jax.lax.stop_gradient(t1),
         first_step=jax.lax.stop_gradient(jnp.where(t1 > t0, first_step, 0)),

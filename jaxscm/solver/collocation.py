@@ -8,7 +8,6 @@ differentiates u, that falls apart into (σ − J) x = r for one real and two co
 
 from typing import Any
 
-import diffrax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact
@@ -17,6 +16,7 @@ from numpy.polynomial import Legendre
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Y
 from jaxscm.flow.jacobians import Resolvent
+from jaxscm.solver.interpolation import Interpolation
 
 STAGES = 5
 Stages = Float[Array, "stages *y"]
@@ -63,17 +63,11 @@ def carried(resolvent: Resolvent, length: Scalar, first: Y, forces: Stages) -> Y
     return correction(resolvent, forces + from_start)[-1]
 
 
-class StepPolynomial(diffrax.AbstractLocalInterpolation):
-    t0: Any  # type: ignore[misc]
-    t1: Any  # type: ignore[misc]
-    y0: Y
+class StepPolynomial(Interpolation):
     stages: Stages
 
-    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Y:
-        if t1 is not None:
-            return self.evaluate(t1) - self.evaluate(t0)
-        part = (t0 - self.t0) / jnp.where(self.t1 == self.t0, 1, self.t1 - self.t0)
+    def change(self, part: Scalar) -> Y:
         change = jnp.zeros_like(self.y0)
         for coefficient in mixed(_TO_POWERS, self.stages)[::-1]:
             change = (change + coefficient) * part
-        return self.y0 + change
+        return change

@@ -1,9 +1,8 @@
 """Choosing each step's length, so that an explicit solver stays accurate and stable.
 
-The usual controller scales a step h by (tolerance/error)^(1/order) (Hairer, Nørsett and Wanner
-1993, section II.4). On a plateau and near the learned state the error is tiny, so it lets h grow
-until the fastest mode, with the decay rate ρ, is on the edge of stability. Q and R still look fine,
-but that mode then neither decays nor grows, which ruins gradients and the tail of ε_g. So this
+On a plateau and near the learned state the error is tiny, so `error_control.py` alone lets a step h
+grow until the fastest mode, with the decay rate ρ, is on the edge of stability. Q and R still look
+fine, but that mode then neither decays nor grows, which ruins gradients and the tail of ε_g. So the
 controller also keeps hρ below 70% of the solver's limit, with ρ from `stiffness.py`.
 
 That is one of several limits, each with a reason of its own. `_limits` lists them, and the shortest
@@ -19,22 +18,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxscm._core.precision import Scalar, epsilon
-from jaxscm.flow.base import Flow, Y
+from jaxscm.flow.base import Y
 from jaxscm.solver.arguments import Arguments, StepReport
+from jaxscm.solver.error_control import Tolerance, step_factor
 from jaxscm.solver.handover import Handover
 from jaxscm.solver.jumps import Approach
 from jaxscm.solver.multirate import first_interval
 from jaxscm.solver.record import Attempt, RunRecord
-from jaxscm.solver.stepper import NORM
 from jaxscm.solver.stiffness import STEPS_PER_ITERATION, Stiffness
 
 # The measure may be far below the tolerance, so a step's error is also kept below this part of it.
 _TAIL = 1e-2
-_SEEDS = 0.4  # Their tolerance in units of rtol. These errors have one sign, and so add up.
-_LEAST_GROWTH = 0.05
 # Tighter limits for a differentiated run with a slow part, whose extrapolation is less stable than
 # the solver.
 _SLOW_REACH = 0.75
@@ -43,7 +40,6 @@ _IMPLICIT_GROWTH = 0.4
 
 
 class ControllerState(NamedTuple):
-    error_control: Any
     stiffness: Stiffness
     approach: Approach | None
     record: RunRecord
@@ -78,10 +74,9 @@ class Decision(NamedTuple):
 
 
 class StableController(eqx.Module):
-    """diffrax's error control within the limits below. It also stops a runaway."""
+    """Error control within the limits below. It also stops a runaway."""
 
-    rtol: Scalar
-    atol: Scalar
+    tolerance: Tolerance
     beginning: Scalar
     end: Scalar
     first_step: Scalar
@@ -93,18 +88,13 @@ class StableController(eqx.Module):
     is_radau: bool = eqx.field(static=True)
     is_stabilized: bool = eqx.field(static=True)
 
-    def _error_control(self, slack: ArrayLike = 0) -> Any:
-        return diffrax.PIDController(self.rtol, self.atol + slack, norm=NORM)
-
     def beginning_at(self, field: Arguments, t: Scalar, y: Y) -> tuple[Scalar, ControllerState]:
         """The end of the first step, and the first state."""
-        # Given the first step's length, diffrax needs to know nothing of the equations.
-        end, control = self._error_control().init(None, t, None, y, self.first_step, None, None, 1)
-        end, approach = field.shorten(t, end)
+        end, approach = field.shorten(t, t + self.first_step)
         record = RunRecord.beginning(field, t, y)
         stiffness = Stiffness.unknown(y)
         none = jnp.zeros((), int)
-        return end, ControllerState(control, stiffness, approach, record, self.beginning, none)
+        return end, ControllerState(stiffness, approach, record, self.beginning, none)
 
     def decide(
         self,
@@ -117,19 +107,13 @@ class StableController(eqx.Module):
         error_order: float,
         state: ControllerState,
     ) -> Decision:
-        control, stiffness, approach, record, last_jump, stiff_steps = state
-        size = y0
-        error = report.error
-        if self.is_stabilized:
-            error = self._with_seeds(field.flow, y0, y1, error, record.chatter.slack)
-        if record.propagated is not None and self.is_stabilized:
-            # An entry keeps the slow part's error from when it was largest; rtol applies to that.
-            size = record.propagated.peak
-        kept, start, end, jumped, control, _ = self._error_control(
-            record.chatter.slack
-        ).adapt_step_size(t0, t1, size, y1, None, error, error_order, control)
-        # After a step that has overflowed, the error over the tolerance is ∞/∞.
-        length = jax.lax.stop_gradient(jnp.where(jnp.isnan(end), (t1 - t0) / 5, end - start))
+        stiffness, approach, record, last_jump, stiff_steps = state
+        judged = jax.lax.stop_gradient((field.flow, y0, y1, report.error, record))
+        excess = self.tolerance.excess(*judged)
+        kept = excess < 1
+        start = jnp.where(kept, t1, t0)
+        jumped: Bool[Array, ""] | bool = False
+        length = jax.lax.stop_gradient(t1 - t0) * step_factor(excess, error_order)
         if approach is not None:
             start, length, jumped = approach.cross(start, length, kept)
             stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))
@@ -149,23 +133,9 @@ class StableController(eqx.Module):
         )
 
         end, approach = field.shorten(start, start + length)
-        state = ControllerState(control, stiffness, approach, record, last_jump, stiff_steps)
+        state = ControllerState(stiffness, approach, record, last_jump, stiff_steps)
         start = jnp.where(self._has_learned(step), self.end, start)
         return Decision(kept, start, end, jumped, self._is_lost(step, length), is_stiff, state)
-
-    def _with_seeds(self, flow: Flow, y0: Y, y1: Y, error: Y, slack: Scalar) -> Y:
-        """The error, raised to where it stands beside the seeds that grow.
-
-        A part δ of a seed shifts the end of its plateau, and then moves y by about δ.
-        """
-        y0, y1, error = jax.lax.stop_gradient((y0, y1, error))
-        before, seeds, off = jax.vmap(flow.seeds)(jnp.stack([y0, y1, error]))
-        noise = flow.rounding(y0) / 10 + slack
-        parts = off / (_SEEDS * self.rtol * seeds + noise)
-        # Over a step on which a seed hardly grows, what looks like its error is mostly rounding.
-        growth = jnp.maximum(seeds - before, 0) / (seeds + noise)
-        worst = jnp.minimum(parts, (growth / _LEAST_GROWTH) ** 6).max()
-        return jnp.maximum(jnp.abs(error), worst * (self.atol + self.rtol * jnp.abs(y1)))
 
     def _has_learned(self, step: Attempt) -> Bool[Array, ""] | bool:
         """Whether the measure is lost in rounding, and nothing will move y again."""
@@ -174,7 +144,7 @@ class StableController(eqx.Module):
             return False
         is_zero = flow.measure(step.t, step.y) <= flow.rounding(step.y) / 4
         speed = jnp.abs(step.y - step.y0).max() / (step.t1 - step.t0)
-        return step.kept & is_zero & (speed * (self.end - step.t) <= self.atol)
+        return step.kept & is_zero & (speed * (self.end - step.t) <= self.tolerance.atol)
 
     def _would_implicit_steps_pay(
         self, step: Attempt, accurate: Scalar, radius: Scalar, last_jump: Scalar
@@ -225,7 +195,7 @@ class StableController(eqx.Module):
 
         Steps that grow with the time elapsed follow each mode for as long as it matters.
         """
-        growth = 3 * self.rtol ** (1 / step.error_order)
+        growth = 3 * self.tolerance.rtol ** (1 / step.error_order)
         if step.field.history is not None and step.field.differentiated:
             growth = jnp.minimum(growth, _SLOW_GROWTH)
         return growth * (step.t - self.beginning + 3 / radius)

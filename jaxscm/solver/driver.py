@@ -77,9 +77,9 @@ def run(job: Job) -> Iterator[Trajectory]:
 
     if job.stepping.adjoint or job.progress:  # An eager call cannot be differentiated.
         job = replace(job.with_adjoint(None), progress=False)
-    program = _PROGRAMS[fits_one_kernel(job)]
 
     def advance(job: Job, resumption: Resumption) -> tuple[Trajectory, Array | None, Any]:
+        program = _PROGRAMS[fits_one_kernel(job)]
         found = Trajectory(*program(replace(job, resumption=resumption)))
         # Queued while the program still runs.
         found = found._replace(over_time=_quickly_unpadded(found.over_time, times))
@@ -98,7 +98,8 @@ def run(job: Job) -> Iterator[Trajectory]:
 
 def is_paused(status: Any, is_stiff: Any) -> bool:
     """Whether more steps of the same program would take any of these runs further."""
-    return bool(np.any((np.asarray(status) == Status.MAX_STEPS) & ~np.asarray(is_stiff)))
+    is_out_of_steps = np.asarray(status) == Status.MAX_STEPS.value
+    return bool(np.count_nonzero(is_out_of_steps & ~np.asarray(is_stiff)))
 
 
 def in_slices(

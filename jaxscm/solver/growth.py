@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import MOST_DENSE, Y
-from jaxscm.flow.jacobians import Jacobian, Resolvent
+from jaxscm.flow.jacobians import Jacobian, KrylovJacobian, Resolvent
 
 _SHIFTS = 5
 _POWERS = 32
@@ -65,8 +65,8 @@ def growth_rate(jacobian: Jacobian, y: Y, slowest: Scalar, ties: Ties | None) ->
     With `ties`, a mode that would break them does not count, since it has no seed.
     """
     start = _generic(y.shape) if ties is None else ties.alike(_generic(y.shape))
-    projection = jacobian.projection(start)
-    if projection is not None:
+    if isinstance(jacobian, KrylovJacobian):
+        projection = jacobian.projection(start)
         return growth_rate(projection, projection.transposed[0], slowest, None)
     span = jnp.maximum(jacobian.norm() / slowest, 1)
     shifts = slowest * span ** ((np.arange(_SHIFTS) + 0.5) / _SHIFTS)

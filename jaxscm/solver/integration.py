@@ -17,6 +17,7 @@ from jaxscm._core.batching import on_cpu
 from jaxscm._core.differentiation import in_any_mode, in_the_faster_mode, nan_unless
 from jaxscm._core.errors import RUNAWAY, Status
 from jaxscm._core.inputs import Verdict
+from jaxscm._core.linalg import FEW_ROWS
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow, Named, Y
 from jaxscm.solver.choice import loop_for
@@ -71,7 +72,9 @@ def integrate_in_lanes(jobs: Job, lanes: int) -> Trajectory:
 def fits_one_kernel(job: Job) -> bool:
     is_plain = isinstance(job.stepping.solver, diffrax.AbstractERK | None) and job.until is None
     is_small = len(job.times) <= 4096 and job.flow.is_small
-    return on_cpu() and is_plain and is_small and not job.progress
+    # LAPACK inverts larger matrices as quickly, and separate kernels compile sooner.
+    is_large_implicit = job.phases == (Phase.IMPLICIT,) and job.flow.size > FEW_ROWS
+    return on_cpu() and is_plain and is_small and not (is_large_implicit or job.progress)
 
 
 class _Run(NamedTuple):

@@ -17,8 +17,10 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxscm._core.internals import in_any_lane
 from jaxscm._core.lanes import in_lanes
-from jaxscm._core.precision import FULL, Scalar
+from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Y
+from jaxscm.solver.interpolation import Interpolation
+from jaxscm.solver.stepper import weighted
 from jaxscm.solver.tableau import BETWEEN, ERROR, STAGES
 
 Slopes = Float[Array, "stages *y"]
@@ -35,20 +37,14 @@ class _FirstStage(NamedTuple):
     slope: Y
 
 
-class _Between(diffrax.AbstractLocalInterpolation):
-    t0: Any  # type: ignore[misc]
-    t1: Any  # type: ignore[misc]
-    y0: Y
+class _Between(Interpolation):
     slopes: Slopes
 
-    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Y:
-        if t1 is not None:
-            return self.evaluate(t1) - self.evaluate(t0)
-        theta = (t0 - self.t0) / jnp.where(self.t1 == self.t0, 1, self.t1 - self.t0)
+    def change(self, part: Scalar) -> Y:
         weights = jnp.zeros(len(self.slopes))
         for terms in np.array(BETWEEN).T[::-1]:
-            weights = (weights + terms) * theta
-        return self.y0 + _weighted((self.t1 - self.t0) * weights, self.slopes)
+            weights = (weights + terms) * part
+        return weighted((self.t1 - self.t0) * weights, self.slopes)
 
 
 class Stabilized6(diffrax.AbstractERK):
@@ -86,21 +82,16 @@ def _step(
     terms: AbstractTerm, t0: Scalar, t1: Scalar, y0: Y, field: Any, first: Y, begin: Array
 ) -> tuple[Y, Y, Slopes]:
     """The step's end, its error and its stages, of which those before `begin` are known."""
-
     length = t1 - t0
 
     def stage(n: Array, last: tuple[Y, Slopes]) -> tuple[Y, Slopes]:
         n = n.astype(np.uint32)
         slopes = last[1]
-        y = y0 + _weighted(length * jnp.asarray(_WEIGHTS)[n], slopes)
+        y = y0 + weighted(length * jnp.asarray(_WEIGHTS)[n], slopes)
         # Counted from the end, which may lie a few rounding errors before a jump.
         t = jnp.where(n == 0, t0, t1 - (1 - jnp.asarray(_TIMES)[n]) * length)
         return y, jax.lax.dynamic_update_index_in_dim(slopes, terms.vf(t, y, field), n, 0)
 
     blank = jnp.concatenate([first[None], jnp.zeros((len(STAGES), *y0.shape))])
     y1, slopes = jax.lax.fori_loop(begin, len(_TIMES), stage, (y0, blank))
-    return y1, _weighted(length * np.array(ERROR), slopes), slopes
-
-
-def _weighted(weights: Float[Array, " stages"], slopes: Slopes) -> Y:
-    return jnp.tensordot(weights, slopes, 1, precision=FULL)
+    return y1, weighted(length * np.array(ERROR), slopes), slopes

@@ -26,7 +26,6 @@ from jaxscm._core.precision import FULL, Scalar
 from jaxscm._core.settings import with_default_settings
 from jaxscm.flow.base import Y
 
-NORM = optimistix.max_norm  # Not the mean: in a wide network, few entries may move.
 MOST_SLACK = 1e-3  # How far the controller may loosen the tolerance; see `Chatter`.
 
 Stages = Float[Array, "stages *y"]
@@ -43,7 +42,7 @@ def completed(solver: Any, rtol: Scalar, atol: Scalar, loop_kind: LoopKind) -> A
     if not isinstance(solver, diffrax.AbstractImplicitSolver):
         return solver
     left_open = diffrax.with_stepsize_controller_tols(diffrax.VeryChord)().rtol
-    for name, value in {"rtol": rtol, "atol": atol, "norm": NORM}.items():
+    for name, value in {"rtol": rtol, "atol": atol, "norm": optimistix.max_norm}.items():
         if getattr(solver.root_finder, name) is left_open:
             solver = eqx.tree_at(operator.attrgetter(f"root_finder.{name}"), solver, value)
     return solver
@@ -113,11 +112,11 @@ def _step_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     def advance(moving: PyTree) -> tuple[Y, Stages]:
         t0, t1, y0, args = eqx.combine(moving, fixed)
         k = _stages(tableau, terms, (t0, t1, y0, args))
-        return y0 + _weighted(tableau.b_sol, k), k
+        return y0 + weighted(tableau.b_sol, k), k
 
     (y1, k), linear = jax.linearize(advance, moving)
     _, _, y0, _ = inputs
-    error = _weighted(tableau.b_error, k)
+    error = weighted(tableau.b_error, k)
     usable = steps._may_be_kept(y0, y1, error)
     dy1, dk = linear(jax.tree.map(lambda d: jnp.where(usable, d, 0), changes))
     k = jnp.where(usable, k, 0)
@@ -137,12 +136,13 @@ def _stages(tableau: diffrax.ButcherTableau, terms: AbstractTerm, inputs: PyTree
     def stage(k: Stages, row: Any) -> tuple[Stages, None]:
         weights, c, place = row
         t = jnp.where(c == 1, t1, t0 + c * (t1 - t0))
-        increment = (t1 - t0) * rates(t, y0 + _weighted(weights, k), args)
+        increment = (t1 - t0) * rates(t, y0 + weighted(weights, k), args)
         return jnp.where(jnp.expand_dims(place, range(1, k.ndim)), increment, k), None
 
     rows = a, np.append(0, tableau.c), np.eye(count, dtype=bool)
     return jax.lax.scan(stage, jnp.zeros((count, *y0.shape), y0.dtype), rows)[0]
 
 
-def _weighted(weights: Any, k: Stages) -> Y:
+def weighted(weights: Any, k: Stages) -> Y:
+    """Σ_s weights_s k_s."""
     return jnp.tensordot(jnp.asarray(weights, k.dtype), k, 1, precision=FULL)

@@ -23,9 +23,11 @@ def test_the_main_job_in_a_fresh_process(tmp_path):
     command = [sys.executable, "-m", "jaxscm", *arguments]
     result = subprocess.run(command, env=environment, capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")
-    assert b"0.00520843 at alpha = 100" in result.stdout
-    expected = references()["gelu-learns-swish"]["expected"]["R"]
-    np.testing.assert_allclose(scm.load("run.nc").R[::40], expected, atol=1e-6)
+    curve = scm.load("run.nc")
+    assert f"{curve.eps_g[-1]:.6g} at alpha = 100".encode() in result.stdout
+    expected = references()["gelu-learns-swish"]["expected"]
+    np.testing.assert_allclose(curve.eps_g[-1], expected["eps_g"][-1], rtol=1e-6)
+    np.testing.assert_allclose(curve.R[::40], expected["R"], atol=1e-6)
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 

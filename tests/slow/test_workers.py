@@ -35,7 +35,7 @@ def watched(lowered, one_kernel):
     text = lowered.as_text()
     assert "callback" not in text
     products = [line for line in text.splitlines() if "dot_general" in line]
-    assert all("HIGHEST" in line for line in products)
+    assert products and all("HIGHEST" in line for line in products)
     program = compile(lowered, one_kernel)
     used.update(program.result().output_shardings.final.Q.device_set)
     return program
