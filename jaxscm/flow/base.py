@@ -103,6 +103,10 @@ class Flow(eqx.Module):
         """Whether the rates are sure not to depend on t."""
         return False
 
+    def is_driven(self) -> Bool[Array, ""]:
+        """Of an autonomous flow: whether anything may move y once the measure is zero."""
+        return jnp.array(True)
+
     @property
     def may_hide_features(self) -> bool:
         """Whether the rates may hold a pulse or a jump in time that is not declared."""

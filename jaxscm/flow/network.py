@@ -30,6 +30,7 @@ from jaxscm.flow.base import Evidence, Flow, Named, Slow, SlowNear
 from jaxscm.flow.coordinates import Coordinates, Rows
 from jaxscm.flow.jacobians import Jacobian, Twins
 from jaxscm.model import EVOLVING, Scenario, State, covariance, equations, symmetric
+from jaxscm.model.scenario import BiasLayer, SecondLayer
 from jaxscm.model.state import is_unreal
 from jaxscm.model.validation import with_tables
 from jaxscm.schedules.base import AbstractSchedule
@@ -127,6 +128,12 @@ class NetworkFlow(Flow):
     @property
     def is_autonomous(self) -> bool:
         return not (self.schedules or self.scenario.terms)
+
+    def is_driven(self) -> Bool[Array, ""]:
+        """Learning itself is in proportion to the error, in any layer."""
+        terms = self.scenario._chain().values()
+        others = [term for term in terms if not isinstance(term, SecondLayer | BiasLayer)]
+        return jnp.any(jnp.array(jax.tree.leaves(others)) != 0)
 
     @property
     def may_hide_features(self) -> bool:

@@ -140,11 +140,16 @@ class StableController(eqx.Module):
     def _has_learned(self, step: Attempt) -> Bool[Array, ""] | bool:
         """Whether the measure is lost in rounding, and nothing will move y again."""
         flow = step.field.flow
-        if not (self.is_stabilized and flow.is_autonomous):
+        is_ours = self.is_stabilized or self.is_radau
+        if step.field.differentiated or not (is_ours and flow.is_autonomous):
             return False
         is_zero = flow.measure(step.t, step.y) <= flow.rounding(step.y) / 4
         speed = jnp.abs(step.y - step.y0).max() / (step.t1 - step.t0)
-        return step.kept & is_zero & (speed * (self.end - step.t) <= self.tolerance.atol)
+        # Along a family of fixed points, rounding in the rates would move y for ever.
+        is_rounding = ~flow.is_driven() & (speed <= epsilon() * flow.speed(step.t))
+        left = self.end - step.t
+        lasts = jnp.where(is_rounding, jnp.minimum(left, step.t - self.beginning), left)
+        return step.kept & is_zero & (speed * lasts <= self.tolerance.atol)
 
     def _would_implicit_steps_pay(
         self, step: Attempt, accurate: Scalar, radius: Scalar, last_jump: Scalar

@@ -44,6 +44,22 @@ def test_a_run_that_has_learned_to_the_last_digit_is_over():
     assert curve.final.alpha == 2e4
 
 
+@pytest.mark.parametrize("g", ["erf", "relu"])
+def test_rounding_does_not_move_a_wide_student_that_has_learned(g):
+    problem = scm.Scenario(g, g, np.eye(2), small_eta=True)
+    start = scm.random_start(3, problem.T, dim=100, key=0)
+    curve = scm.solve(problem, start, [1e8, 1e16])
+    assert curve.steps < 1000
+    np.testing.assert_allclose(curve.Q[1], curve.Q[0], rtol=0, atol=1e-7)
+
+
+def test_a_faint_decay_still_moves_a_student_that_has_learned():
+    """Two linear units keep their difference, but for the decay."""
+    problem = scm.Scenario("linear", "linear", np.eye(1), eta=0.1, weight_decay=1e-16)
+    Q = scm.solve(problem, scm.State(np.eye(2) / 2, np.zeros((2, 1))), [1e14]).final.Q
+    assert Q[0, 0] + Q[1, 1] - 2 * Q[0, 1] == pytest.approx(np.exp(-0.02), abs=2e-3)
+
+
 @pytest.mark.parametrize("g", ["square", lambda x: x**2], ids=["named", "plain"])
 def test_a_polynomial_gets_the_promise_of_a_closed_form(g):
     """Phase retrieval with one unit, whose averages are moments of a Gaussian."""
