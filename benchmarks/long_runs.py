@@ -44,7 +44,7 @@ def race() -> None:
         truth = np.concatenate([CASES[name]["expected"][x] for x in "QR"], axis=2)
         runs = {f"{rtol:g}": script(name, rtol) for rtol in RTOLS}
         runs["ours"] = functools.partial(overlaps, scenario, start, np.array(alpha))
-        timings = compare(runs, truth, rounds=16)
+        timings = compare(runs, truth, rounds=30)
         ours = timings.pop("ours")
         rtol, theirs = fastest_within(timings, ERROR)
         ratios.append(theirs.seconds / ours.seconds)

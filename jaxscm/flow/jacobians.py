@@ -92,14 +92,8 @@ class KrylovJacobian:
             real, imaginary = jax.vmap(self.product)(jnp.stack([x.real, x.imag]))
             return shift * x - jax.lax.complex(real, imaginary)
 
-        # GMRES takes a vector below the rounding error of 1 for zero.
-        size = jax.lax.stop_gradient(jnp.abs(r).max())
-        size = jnp.where(size > 0, size, 1)
-        options = {"restart": _KRYLOV_VECTORS, "maxiter": _RESTARTS, "solve_method": "incremental"}
-        x = size * gmres(shifted, r / size, tol=_KRYLOV_TOLERANCE, **options)[0]
-        # A search that has stalled gives a small x, which would pass for convergence.
-        has_stalled = jnp.abs(shifted(x) - r).max() > _STALLED * size
-        return jnp.where(has_stalled, jnp.nan, x)
+        # The derivatives of `gmres` itself keep the tolerance that suited its values.
+        return jax.lax.custom_linear_solve(shifted, r, _by_gmres, transpose_solve=_by_gmres)
 
     def projection(self, start: Float[Array, "*y"]) -> DenseJacobian:
         """A small matrix with the outer eigenvalues that `start` excites, by Arnoldi's method."""
@@ -120,6 +114,16 @@ class KrylovJacobian:
 
 
 Jacobian = DirectJacobian | KrylovJacobian
+
+
+def _by_gmres(product: Callable[[Array], Array], r: Array) -> Array:
+    """NaN if the search stalls, since its small x would pass for convergence."""
+    size = jnp.abs(r).max()  # GMRES takes a vector below the rounding error of 1 for zero.
+    size = jnp.where(size > 0, size, 1)
+    options = {"restart": _KRYLOV_VECTORS, "maxiter": _RESTARTS, "solve_method": "incremental"}
+    x = size * gmres(product, r / size, tol=_KRYLOV_TOLERANCE, **options)[0]
+    has_stalled = jnp.abs(product(x) - r).max() > _STALLED * size
+    return jnp.where(has_stalled, jnp.nan, x)
 
 
 def _orthogonal_to(vector: Float[Array, " n"], basis: Float[Array, "m n"]) -> Float[Array, " n"]:

@@ -96,7 +96,7 @@ def _solver_and_controller(
         largest=jax.lax.stop_gradient(RUNAWAY * flow.scale(y0)),
         longest=jax.lax.stop_gradient(longest),
         slow_tolerance=slow_tolerance,
-        handover=Handover.of(job.flow, job.stepping.max_steps) if hands_over else None,
+        handover=Handover.of(job) if hands_over else None,
         reach=None if kind is Radau9 else stable_reach(kind),
         is_radau=kind is Radau9,
         is_stabilized=kind is Stabilized6,

@@ -72,7 +72,7 @@ def run(job: Job) -> Iterator[Trajectory]:
         if job.stepping.solver is not None or not may_be_long(job.flow, times):
             job = replace(job, phases=(Phase.EXPLICIT,))
         whole = _nested(job, job.stepping.adjoint is None and is_in_forward_mode(job))
-        yield whole._replace(over_time=_unpadded(whole.over_time, jnp.asarray(times)))
+        yield whole._replace(over_time=_compiled_unpadded(whole.over_time, times))
         return
 
     if job.stepping.adjoint or job.progress:  # An eager call cannot be differentiated.

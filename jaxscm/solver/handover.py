@@ -16,10 +16,12 @@ from jaxtyping import Array, Bool
 from jaxscm._core.inputs import concrete
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow
+from jaxscm.solver.options import Job, Phase
 
 _STEPS_BEHIND = 50
-_STEPS_AHEAD = 1500
+_STEPS_AHEAD = 1500  # Fewer are not worth a compilation.
 _IMPLICIT_STEPS = 20  # About as many finish a run that is coming to rest.
+_DERIVATIVES = 4  # With them, an implicit step is worth so many times fewer explicit ones.
 # Over so many of its fastest time scales, a run may need more than `_STEPS_AHEAD` steps.
 _LONG = 1e4
 
@@ -32,8 +34,11 @@ class Handover:
     ahead: int
 
     @classmethod
-    def of(cls, flow: Flow, max_steps: int) -> "Handover":
-        ahead = max(_STEPS_AHEAD, min(_IMPLICIT_STEPS * flow.implicit_cost, max_steps // 2))
+    def of(cls, job: Job) -> "Handover":
+        ahead = min(_IMPLICIT_STEPS * job.flow.implicit_cost, job.stepping.max_steps // 2)
+        if job.stepping.adjoint is not None and Phase.IMPLICIT in job.phases:
+            return cls(_STEPS_BEHIND // _DERIVATIVES, ahead // _DERIVATIVES)
+        ahead = max(_STEPS_AHEAD, ahead)
         return cls(_STEPS_BEHIND + ahead // 100, ahead)
 
     def is_due(self, elapsed: Scalar, left: Scalar, stable: Scalar) -> Bool[Array, ""]:

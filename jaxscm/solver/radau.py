@@ -10,6 +10,7 @@ It is then sampled on the polynomial found, and the plane is moved there, until 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import diffrax
@@ -34,9 +35,9 @@ _SEARCHED_TIMES = 2048
 _MOST_ITERATIONS = 12
 _NEWTON_SHARE = 0.02  # Of the tolerance. These errors add up, while those between the nodes do not.
 _MOST_PASSES = 4
-# The passes, and the iterations in each. Reverse mode needs their numbers to be fixed.
-_FOR_DERIVATIVES = 1, 6
-_FOR_SLOW_DERIVATIVES = 2, 4
+# For derivatives. Reverse mode needs these numbers to be fixed.
+_LINEAR_ITERATIONS = 5
+_SLOW_PASSES = 2
 # The relative errors allowed between the nodes. At the step's end they are far smaller.
 _SEEDS = 1e-5
 _TAIL = 1e-3
@@ -260,7 +261,7 @@ def _carried(
 def _with_derivatives(
     step: _Step, resolvent: Resolvent, solution: _Solution, is_kept: Bool[Array, ""]
 ) -> Stages:
-    """More iterations from the solution converge its derivatives, of any order and in any mode.
+    """The stages, with the derivatives that their equations imply, of any order and in any mode.
 
     A step that has failed passes none on, so its NaN cannot reach a gradient.
     """
@@ -269,20 +270,21 @@ def _with_derivatives(
         functools.partial(jnp.where, is_kept), given, jax.lax.stop_gradient(given)
     )
     step = _Step._make([*usable, NODES])
-    passes, iterations = _FOR_DERIVATIVES if solution.plane is None else _FOR_SLOW_DERIVATIVES
+    found = solution.search.stages
+    correction = functools.partial(collocation.correction, resolvent)
+
+    def solve_linear(linear: Callable[[Stages], Stages], wanted: Stages) -> Stages:
+        def improve(x: Stages, _: None) -> tuple[Stages, None]:
+            return x + correction(linear(x) - wanted), None
+
+        return jax.lax.scan(improve, correction(-wanted), length=_LINEAR_ITERATIONS)[0]
 
     def one_pass(stages: Stages, _: None) -> tuple[Stages, None]:
         plane = solution.plane
         if plane is not None:
             plane = plane.through(step.field.flow, step.times, step.states(stages))
+        defects = functools.partial(step.defects, plane=plane)
+        return jax.lax.custom_root(defects, found, lambda _, root: root, solve_linear), None
 
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def improve(stages: Stages, _: None) -> tuple[Stages, None]:
-            defects = step.defects(stages, plane)
-            # Only the derivatives change.
-            change = collocation.correction(resolvent, defects - jax.lax.stop_gradient(defects))
-            return stages + change, None
-
-        return jax.lax.scan(improve, stages, length=iterations)[0], None
-
-    return jax.lax.scan(one_pass, solution.search.stages, length=passes)[0]
+    passes = 1 if solution.plane is None else _SLOW_PASSES
+    return jax.lax.scan(one_pass, found, length=passes)[0]
