@@ -99,6 +99,5 @@ def _solver_and_controller(
         handover=Handover.of(job) if hands_over else None,
         reach=None if kind is Radau9 else stable_reach(kind),
         is_radau=kind is Radau9,
-        is_stabilized=kind is Stabilized6,
     )
     return solver, controller

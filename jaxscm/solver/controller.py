@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool, Int
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.base import Y
 from jaxscm.solver.arguments import Arguments, StepReport
-from jaxscm.solver.error_control import Tolerance, step_factor
+from jaxscm.solver.error_control import Tolerance
 from jaxscm.solver.handover import Handover
 from jaxscm.solver.jumps import Approach
 from jaxscm.solver.multirate import first_interval
@@ -86,7 +86,10 @@ class StableController(eqx.Module):
     handover: Handover | None = eqx.field(static=True)  # None if no implicit steps can follow.
     reach: float | None = eqx.field(static=True)  # None for an implicit solver.
     is_radau: bool = eqx.field(static=True)
-    is_stabilized: bool = eqx.field(static=True)
+
+    @property
+    def is_stabilized(self) -> bool:
+        return self.tolerance.is_stabilized
 
     def beginning_at(self, field: Arguments, t: Scalar, y: Y) -> tuple[Scalar, ControllerState]:
         """The end of the first step, and the first state."""
@@ -113,7 +116,7 @@ class StableController(eqx.Module):
         kept = excess < 1
         start = jnp.where(kept, t1, t0)
         jumped: Bool[Array, ""] | bool = False
-        length = jax.lax.stop_gradient(t1 - t0) * step_factor(excess, error_order)
+        length = jax.lax.stop_gradient(t1 - t0) * self.tolerance.step_factor(excess, error_order)
         if approach is not None:
             start, length, jumped = approach.cross(start, length, kept)
             stiffness = stiffness._replace(due_in=jnp.where(jumped, 0, stiffness.due_in))

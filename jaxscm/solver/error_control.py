@@ -13,7 +13,8 @@ from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow, Y
 from jaxscm.solver.record import RunRecord
 
-_SAFETY = 0.93
+_SAFETY = 0.9
+_STABILIZED_SAFETY = 0.93  # Its error estimate changes smoothly from step to step.
 _LEAST_FACTOR = 0.2
 _MOST_FACTOR = 10
 _SEEDS = 0.4  # Their tolerance in units of rtol. These errors have one sign, and so add up.
@@ -23,20 +24,26 @@ _LEAST_GROWTH = 0.05
 class Tolerance(eqx.Module):
     rtol: Scalar
     atol: Scalar
-    watches_seeds: bool = eqx.field(static=True)
+    is_stabilized: bool = eqx.field(static=True)
 
     def excess(self, flow: Flow, y0: Y, y1: Y, error: Y, record: RunRecord) -> Scalar:
         """A step's error in units of the tolerance. It is NaN or infinite after an overflow."""
         slack = record.chatter.slack
         size = y0
-        if record.propagated is not None and self.watches_seeds:
+        if record.propagated is not None and self.is_stabilized:
             # An entry keeps the slow part's error from when it was largest; rtol applies to that.
             size = record.propagated.peak
         allowed = self.atol + slack + self.rtol * jnp.fmax(jnp.abs(size), jnp.abs(y1))
         in_y = (jnp.abs(error) / allowed).max()  # Not the mean: in a wide network, few may move.
-        if not self.watches_seeds:
+        if not self.is_stabilized:
             return in_y
         return jnp.maximum(in_y, self._in_seeds(flow, y0, y1, error, slack))
+
+    def step_factor(self, excess: Scalar, error_order: float) -> Scalar:
+        """The next step's length over that of the one which had this `excess`."""
+        safety = _STABILIZED_SAFETY if self.is_stabilized else _SAFETY
+        wanted = safety * excess ** (-1 / error_order)
+        return jnp.minimum(jnp.fmax(wanted, _LEAST_FACTOR), _MOST_FACTOR)
 
     def _in_seeds(self, flow: Flow, y0: Y, y1: Y, error: Y, slack: Scalar) -> Scalar:
         """A part δ of a growing seed shifts the end of its plateau, and then moves y by about δ."""
@@ -46,9 +53,3 @@ class Tolerance(eqx.Module):
         # Over a step on which a seed hardly grows, what looks like its error is mostly rounding.
         growth = jnp.maximum(seeds - before, 0) / (seeds + noise)
         return jnp.minimum(parts, (growth / _LEAST_GROWTH) ** 6).max()
-
-
-def step_factor(excess: Scalar, error_order: float) -> Scalar:
-    """The next step's length over that of the one which had this `excess`."""
-    wanted = _SAFETY * excess ** (-1 / error_order)
-    return jnp.minimum(jnp.fmax(wanted, _LEAST_FACTOR), _MOST_FACTOR)

@@ -164,9 +164,9 @@ def test_a_gradient_of_a_network_too_wide_for_a_matrix(optimized):
         return scm.solve(problem, scm.State(first.Q, R), [1e4]).eps_g[-1]
 
     by_eta, by_decay, by_R = jax.grad(error, (0, 1, 2))(1.0, 0.01, first.R)
-    difference = (error(1.0, 0.01001) - error(1.0, 0.00999)) / 2e-5
+    difference = float(error(1.0, 0.01001) - error(1.0, 0.00999)) / 2e-5
     assert by_decay == pytest.approx(difference, rel=1e-4)
-    assert by_eta == pytest.approx(-0.01 * by_decay, rel=1e-5)
+    assert by_eta == pytest.approx(-0.01 * float(by_decay), rel=1e-5)
     np.testing.assert_allclose(by_R, 0, atol=1e-7)
 
 
