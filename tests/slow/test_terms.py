@@ -133,7 +133,7 @@ class Decay(scm.Term):
 def test_a_users_term_equals_the_built_in_one_also_with_a_schedule():
     rate = piecewise_constant([7], [0.1, 0.01])
     ours, theirs = (PLAIN.replace(**x) for x in ({"weight_decay": rate}, {"terms": Decay(rate)}))
-    assert gap(*(scm.solve(x, START, SHORT) for x in (ours, theirs))) < 1e-8
+    assert gap(*(scm.solve(x, START, SHORT, rtol=1e-9) for x in (ours, theirs))) < 1e-8
 
 
 def test_each_term_is_given_what_those_before_it_returned():

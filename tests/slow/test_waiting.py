@@ -138,12 +138,14 @@ def test_an_interrupted_compilation_is_kept(monkeypatch):
 
 ENDLESS = """
 import signal, sys, threading
+import diffrax
 import numpy as np
 import jaxscm as scm
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 problem = scm.Scenario("linear", "linear", np.eye(40), small_eta=True)
-start, options = scm.State(np.eye(40), np.zeros((40, 40))), {"max_steps": 10**8}
+start = scm.State(np.eye(40), np.zeros((40, 40)))
+options = {"max_steps": 10**8, "solver": diffrax.Tsit5()}  # The default would soon be done.
 if sys.argv[1] == "solve":
     scm.solve(problem, start, [1], **options)
     threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
