@@ -176,8 +176,7 @@ def as_key(key: object) -> PRNGKeyArray:
 
 def require(test: Callable[..., Any], message: str, *arrays: object) -> Verdict:
     """Raise `message` unless `test(numpy, *arrays)` holds. For traced arrays, return the test."""
-    values = [concrete(x) for x in arrays]
-    if any(x is None for x in values):
+    if (values := all_concrete(arrays)) is None:
         return jnp.all(test(jnp, *jax.lax.stop_gradient(arrays)))
     if not test(np, *values).all():
         raise ValueError(message)
