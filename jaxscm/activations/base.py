@@ -35,11 +35,6 @@ class AbstractActivation(FunctionModule):
         return np.zeros(0)
 
     @property
-    def _grid(self) -> int:
-        """The least resolution of any grid that samples it."""
-        return 0
-
-    @property
     def _detail(self) -> float:
         """The shortest length over which a change of its traced parameters can vary, if known."""
         return math.inf

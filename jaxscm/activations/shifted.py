@@ -20,10 +20,6 @@ class Shifted(Derived):
     def kinks(self) -> Float[Array | np.ndarray, " kinks"]:
         return self.of.kinks - self.bias
 
-    @property
-    def _grid(self) -> int:
-        return self.of._grid
-
     def _apply(self, x: Values) -> Values:
         return self.of._apply(x + self.bias)
 

@@ -18,6 +18,7 @@ from jaxscm._core.errors import RUNAWAY
 from jaxscm._core.inputs import all_concrete, as_count, is_traced
 from jaxscm._core.modules import cached_by_value
 from jaxscm._core.precision import Scalar, by_precision
+from jaxscm._core.tangents import SLOPE_MARGIN
 from jaxscm.activations.base import AbstractActivation, Activations
 from jaxscm.activations.inspection import not_finite, sample, undeclared_kink
 from jaxscm.averages.grids import even_rule, reach
@@ -79,10 +80,9 @@ def first_resolution(
     least = LADDER[0] if order is None else rung_from(max(order, DEFAULT_RESOLUTION))
     if order is None and is_exact(activations):
         return least
-    # A derivative may hold detail that the values lack.
+    # A slope may need more terms than the values do.
     if differentiated or is_traced(activations):
-        detail = rung_from(2 * grid_for_detail(activations, variance))
-        least = max(least, DEFAULT_RESOLUTION, detail)
+        least = max(least, DEFAULT_RESOLUTION)
     if variance is None or all_concrete(activations) is None:
         return max(least, DEFAULT_RESOLUTION)
     negligible = by_precision(float64=min(max(aim / 1000, 1e-9), 1e-7), float32=1e-5)
@@ -92,14 +92,6 @@ def first_resolution(
 def rounded_up(variance: float) -> float:
     """To one of a few values, which makes repeated guesses a cache hit."""
     return 2 ** (math.ceil(4 * math.log2(max(variance, 0.25))) / 4)
-
-
-def grid_for_detail(activations: Activations, variance: float | None) -> int:
-    """A resolution that aliases no spline's knots, even if the variance should double."""
-    if (detail := min(g._detail for g in activations)) == math.inf:
-        return 0
-    needed = 2 * max(variance or 2, 1) * (1.6 / detail + 1.5) ** 2
-    return min(8 * math.ceil(needed / 8), LADDER[-1])
 
 
 def rung_from(resolution: int) -> int:
@@ -166,7 +158,10 @@ def likely_cause(
 
 
 class Errors(NamedTuple):
-    """How far a result may be off, by cause. Each is a number, which may be traced."""
+    """How far a result may be off, by cause. Each is a number, which may be traced.
+
+    A cause that spoils a slope more than the value counts by the slope; see `joined`.
+    """
 
     truncation: Any  # What users see. It includes the cut that `order` asks for.
     pairs: Any  # Through I2 and I3, beyond that cut.
@@ -175,12 +170,30 @@ class Errors(NamedTuple):
     extrapolation: Any = 0.0  # Through evaluating a slow term seldom.
     tail: Any = 0.0  # The error of ε_g through I4, relative to ε_g.
     table: Any = 0.0  # Through reading an activation from a table.
+    aliasing: Any = 0.0  # Through sampling an activation's change too coarsely.
+    frequency: Any = 0.0  # Not an error: what the grids should resolve of that change.
+    slope: Any = 0.0  # The worst of a slope alone, relative to its size.
+    value: Any = 0.0  # Beside a slope: the worst of the value alone.
 
     @property
     def worst(self) -> Scalar:
         """What is held against the promise."""
-        causes = self.pairs, self.eta_term, self.extrapolation, self.table
+        causes = self.pairs, self.eta_term, self.extrapolation, self.table, self.aliasing
         return functools.reduce(jnp.maximum, causes)
+
+    def with_detail(self, grids: Scalar, order: Scalar, frequency: Scalar, weight: Scalar) -> "Errors":
+        """With the results of `errors_from_detail`, whose errors count `weight` times."""
+        eta_term = jnp.maximum(self.eta_term, weight * order)
+        return self._replace(eta_term=eta_term, aliasing=weight * grids, frequency=frequency)
+
+    def joined(self, of_slope: "Errors") -> "Errors":
+        """With a slope's errors, on the scale of the same promise. So the same remedies serve."""
+        causes = {
+            name: jnp.maximum(getattr(self, name), getattr(of_slope, name) / SLOPE_MARGIN)
+            for name in ("pairs", "eta_term", "extrapolation", "aliasing")
+        }
+        own = {"frequency": of_slope.frequency, "slope": of_slope.worst, "value": self.worst}
+        return self._replace(**causes | own)
 
 
 def pairs_may_err(scheme: Scheme, activations: Activations) -> bool:

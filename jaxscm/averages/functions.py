@@ -141,7 +141,7 @@ def _warn_of_bumps(activations: tuple[AbstractActivation, ...], variance: float 
 
 def _coefficients(scheme: Scheme, g: AbstractActivation, variance: Scalar) -> Array:
     std = jnp.sqrt(clip_rounding(variance[None], epsilon() ** 2, jnp.inf))
-    values = expand(g, std, scheme.room + 1, scheme.resolution, by_parts=False).values[0]
+    values = expand(g, std, scheme.room + 1, scheme.mesh, by_parts=False).values[0]
     return values * (np.arange(scheme.room + 1) <= scheme.order)
 
 

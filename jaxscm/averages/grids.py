@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,14 +25,29 @@ def reach(resolution: int) -> float:
     return 8 * (resolution / 32) ** 0.2
 
 
+class Mesh(NamedTuple):
+    """How finely to sample: for so many terms, and for waves up to the frequency `detail`."""
+
+    resolution: int
+    detail: int = 0
+
+    @property
+    def frequency(self) -> float:
+        """2π over the spacing, which resolves the product of He_N with what is expanded.
+
+        He_N oscillates with frequency √N, and so does whatever N terms can represent.
+        """
+        own = math.sqrt(self.resolution)
+        return max(2 * own + 4, own + self.detail + 1)
+
+
 @functools.cache
-def even_rule(resolution: int) -> tuple[np.ndarray, np.ndarray]:
+def even_rule(resolution: int, detail: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """Equally spaced nodes and their weights, which converge exponentially for smooth integrands.
 
-    He_N oscillates with frequency √N, and so does whatever N terms can represent. The spacing
-    resolves their product. No node lies at zero, the usual place of a kink.
+    No node lies at zero, the usual place of a kink.
     """
-    spacing = 2 * math.pi / (2 * math.sqrt(resolution) + 4)
+    spacing = 2 * math.pi / Mesh(resolution, detail).frequency
     half = math.ceil(reach(resolution) / spacing)
     z = spacing * (np.arange(-half, half) + 0.5)
     weights = np.exp(-0.5 * z * z)

@@ -22,7 +22,7 @@ from jaxscm._core.precision import FULL, Scalar, dtype
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.shifted import Shifted
 from jaxscm.averages.closed_forms import mean_and_slopes
-from jaxscm.averages.grids import even_rule, normal_density, reach, split_rule
+from jaxscm.averages.grids import Mesh, even_rule, normal_density, reach, split_rule
 from jaxscm.averages.pair import BiasedMoments, Moments, standard_deviation
 
 # Up to this many rows, XLA's inlined matrix-vector products beat one call to its matrix library.
@@ -40,7 +40,7 @@ def expand(
     g: AbstractActivation,
     std: Float[Array, " units"],
     count: int,
-    resolution: int,
+    mesh: Mesh,
     by_parts: bool = True,
 ) -> Expansion:
     """The first `count` coefficients of g and of g′ at each σ.
@@ -51,12 +51,12 @@ def expand(
     if (exact := mean_and_slopes(g, std[:, None], count)) is not None:
         return _from_slopes(std, *exact)
     if len(g.kinks):
-        value, slope, z, weights = _samples_around_kinks(g, std, resolution)
+        value, slope, z, weights = _samples_around_kinks(g, std, mesh)
         project = functools.partial(project_by_recurrence, z, weights, count)
     else:
-        z, weights = map(jnp.asarray, even_rule(resolution))
+        z, weights = map(jnp.asarray, even_rule(*mesh))
         value, slope = g._value_and_slope(std[:, None] * z)
-        project = functools.partial(_project_by_matrix, projection(count, resolution))
+        project = functools.partial(_project_by_matrix, projection(count, *mesh))
     slopes = project(slope)
     if not by_parts:
         return Expansion(std, project(value), slopes)
@@ -71,9 +71,9 @@ def _from_slopes(
 
 
 @functools.lru_cache(maxsize=8)
-def projection(count: int, resolution: int) -> Float[np.ndarray, "count nodes"]:
+def projection(count: int, resolution: int, detail: int = 0) -> Float[np.ndarray, "count nodes"]:
     """The matrix that takes samples on `even_rule` to coefficients."""
-    z, weights = even_rule(resolution)
+    z, weights = even_rule(resolution, detail)
     rows = [np.zeros_like(z), weights]
     for n in range(1, count):
         rows.append((z * rows[-1] - math.sqrt(n - 1) * rows[-2]) / math.sqrt(n))
@@ -89,13 +89,13 @@ def _project_by_matrix(
 
 
 def _samples_around_kinks(
-    g: AbstractActivation, std: Float[Array, " units"], resolution: int
+    g: AbstractActivation, std: Float[Array, " units"], mesh: Mesh
 ) -> tuple[Array, Array, Array, Array]:
     """g, g′, z and weights on a rule split at the kinks, which move as σ does."""
-    end = reach(resolution)
+    end = reach(mesh.resolution)
     kinks = jnp.clip(g.kinks / std[:, None], -2 * end, 2 * end)
     # Gauss–Legendre needs π/2 times as many nodes as the even rule to resolve the same wave.
-    nodes = math.ceil(len(even_rule(resolution)[0]) * math.pi / 2)
+    nodes = math.ceil(len(even_rule(*mesh)[0]) * math.pi / 2)
     z, weights = (x.reshape(len(std), -1) for x in split_rule(kinks, nodes, end))
     value, slope = g._value_and_slope(std[:, None] * z)
     # Each kink is one more node, which carries the delta function of a jump in g.
@@ -144,13 +144,13 @@ class Series:
     """
 
     terms: int
-    resolution: int
+    mesh: Mesh
     by_parts: bool
     order: Any = field(default=None, compare=False)  # N, if less than `terms`. May be traced.
 
     def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Expansion:
         std = standard_deviation(g, variance)
-        return expand(g, std, self.terms + 1, self.resolution, self.by_parts)
+        return expand(g, std, self.terms + 1, self.mesh, self.by_parts)
 
     def moments(
         self, f: object, g: object, x: Expansion, y: Expansion, covariance: Scalar

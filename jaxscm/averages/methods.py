@@ -7,13 +7,14 @@ import jax
 
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages.closed_forms import closed_form
+from jaxscm.averages.grids import Mesh
 from jaxscm.averages.hermite import Series
 from jaxscm.averages.pair import PairMethod
 from jaxscm.averages.quadrature import SplitQuadrature
+from jaxscm.averages.quartic.by_planes import SeriesI4
 from jaxscm.averages.quartic.choice import AnyI4, coarser, finer
 
-# For a run that has no second try, and for slopes, whose errors no estimate sees.
-UNCHECKED_CAUTION = 5.0
+UNCHECKED_CAUTION = 5.0  # For a run that has no second try.
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +29,7 @@ class Scheme:
     `promise` is the absolute error that a result may have without a warning. `caution` divides the
     tolerance to which a slow term is followed in time. Both are traced. `tables` says whether a
     curve reads the student and the teacher from tables. `terms` is the digest of a user's terms,
-    which may average any functions.
+    which may average any functions. All grids resolve the frequency `detail`; see `detail.py`.
     """
 
     resolution: int = field(metadata={"static": True})
@@ -41,10 +42,21 @@ class Scheme:
     differentiated: bool = field(default=False, metadata={"static": True})  # Whether the run is.
     tables: tuple[bool, ...] = field(default=(False, False), metadata={"static": True})
     terms: str = field(default="", metadata={"static": True})
+    detail: int = field(default=0, metadata={"static": True})
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(self.resolution, self.detail)
+
+    def with_detail(self, detail: int) -> "Scheme":
+        term = self.eta_term
+        if isinstance(term, SeriesI4):
+            term = replace(term, detail=detail)
+        return replace(self, detail=detail, eta_term=term)
 
     def finer(self) -> "Scheme":
         """A scheme to check this one against. It integrates a custom g, so a wrong g′ shows."""
-        return replace(self, resolution=2 * self.resolution, by_parts=False)
+        return replace(self, resolution=2 * self.resolution, detail=3 * self.detail // 2, by_parts=False)
 
     def with_finer_eta_term(self) -> "Scheme | None":
         """None if there is no such term, or if it is exact."""
@@ -70,9 +82,9 @@ class Scheme:
 
     def method(self, f: AbstractActivation, g: AbstractActivation) -> PairMethod:
         if self.order is not None:
-            return Series(self.room, self.resolution, self.by_parts, self.order)
+            return Series(self.room, self.mesh, self.by_parts, self.order)
         if (exact := closed_form(f, g)) is not None:
             return exact
         if len(f.kinks) and len(g.kinks):
-            return SplitQuadrature(self.resolution)
-        return Series(self.resolution, self.resolution, self.by_parts)
+            return SplitQuadrature(self.mesh)
+        return Series(self.resolution, self.mesh, self.by_parts)

@@ -15,20 +15,24 @@ from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.shifted import Shifted
-from jaxscm.averages.grids import normal_density, split_plane, split_rule
+from jaxscm.averages.grids import Mesh, normal_density, split_plane, split_rule
 from jaxscm.averages.pair import BiasedMoments, Moments, standard_deviation
 
 
 @dataclass(frozen=True)
 class SplitQuadrature:
-    resolution: int
+    mesh: Mesh
+
+    @property
+    def _plain_nodes(self) -> int:
+        return max(8, math.ceil(2.1 * math.sqrt(self.mesh.resolution)))
 
     @property
     def _nodes(self) -> int:
-        return max(8, math.ceil(2.1 * math.sqrt(self.resolution)))
+        return max(self._plain_nodes, 2 * self.mesh.detail)
 
     def _rule(self, breaks: Float[Array, "*batch breaks"]) -> tuple[Array, Array]:
-        return split_rule(breaks, self._nodes, 6.5 * (self._nodes / 24) ** 0.3)
+        return split_rule(breaks, self._nodes, 6.5 * (self._plain_nodes / 24) ** 0.3)
 
     def prepare(self, g: AbstractActivation, variance: Float[Array, " units"]) -> Array:
         return standard_deviation(g, variance)

@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 import jax
 
 from jaxscm._core.errors import Status
-from jaxscm._core.inputs import all_concrete
+from jaxscm._core.inputs import all_concrete, is_traced
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import undeclared_kink
 from jaxscm.activations.shifted import Shifted
-from jaxscm.averages import accuracy
+from jaxscm.averages import accuracy, detail
 from jaxscm.averages.accuracy import Errors
 from jaxscm.averages.methods import UNCHECKED_CAUTION, Scheme
 from jaxscm.averages.quartic import orders
@@ -94,17 +94,28 @@ class Request:
 
         `amplification` is the error of the result over that of the η² term.
         """
-        grid, method = accuracy.grid_for_detail(self.activations, variance), self.method
+        method = self.method
+        frequency = self._first_detail(variance)
         if self.chooses_order:
             aim = self.promise / amplification / (10 if traced else 1)
             method = PairSeries(orders.first_order(self.activations, variance, aim, self.shape))
         if traced and variance is not None:
             variance *= 2  # There is no second try, and a student may outgrow its teacher.
-        term = None if method is None else i4_for(method, self.activations, grid)
+        term = None if method is None else i4_for(method, self.activations)
         resolution = self.resolution or self._resolution_for(variance)
         room = 0 if self.order is None else max(32, 1 << (self.order - 1).bit_length())
         scheme = Scheme(resolution, self.order, room, True, term, self.promise, terms=self.terms)
+        scheme = scheme.with_detail(frequency)
         return replace(scheme, caution=UNCHECKED_CAUTION) if traced else scheme
+
+    def _first_detail(self, variance: float | None) -> int:
+        if not (self.varies_activations or is_traced(self.activations)):
+            return 0
+        if accuracy.is_exact(self.activations) and not isinstance(self.method, PairSeries):
+            return 0
+        # Where there is no second try, `resolution` is the way to ask for finer grids.
+        asked = 0 if self.resolution is None else math.ceil(math.sqrt(self.resolution)) + 3
+        return max(asked, detail.first_detail(self.activations, variance, self.promise))
 
     def shared_scheme(self, least: Scheme, variance: float | None) -> Scheme:
         """As fine as `least`, and such that other activations can use the same program.
@@ -141,11 +152,14 @@ class Request:
         """One that should remove these errors, or `tried` itself if none is needed or can."""
         if errors.table > self.promise and any(tried.tables):
             return replace(tried, tables=(False, False))  # The other errors may be the table's.
+        if errors.aliasing > self.promise:  # They may be the aliasing's too.
+            needed = detail.rung_for(self.activations, max(errors.frequency, 1.2 * tried.detail))
+            return tried.with_detail(max(needed, tried.detail))
         caution = tried.caution
         if self.promise < errors.extrapolation < math.inf:
-            needed = min(caution * 5 * errors.extrapolation / self.promise, _MOST_CAUTION)
+            factor = min(caution * 5 * errors.extrapolation / self.promise, _MOST_CAUTION)
             # Rounding to a power of ten lets the points of a sweep share their next try.
-            caution = 10.0 ** math.ceil(math.log10(needed) - 1e-9)
+            caution = 10.0 ** math.ceil(math.log10(factor) - 1e-9)
         resolution, term = self._next_resolution(tried, errors), self._next_term(tried, errors)
         finer = replace(tried, resolution=resolution, eta_term=term, caution=caution)
         return tried if finer == tried else self._coarsely_chosen(finer)
@@ -153,6 +167,11 @@ class Request:
     def likely_cause(self, tried: Scheme, errors: Errors) -> str:
         """Why the result is not accurate, and the remedy."""
         _, pairs, eta_term, variance, extrapolation, *_ = map(float, jax.lax.stop_gradient(errors))
+        if errors.aliasing > self.promise:
+            return (
+                "A differentiated number adds too fine a detail to an activation: declare any "
+                "kinks that it adds with Activation(fn, kinks=[...]), and the edges of a bump."
+            )
         if extrapolation > max(pairs, eta_term) and not self._has_undeclared_kink():
             return "The run amplifies the integrator's errors: lower rtol."
         at_fault = self.method_in(tried) if eta_term > pairs else None

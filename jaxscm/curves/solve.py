@@ -12,6 +12,7 @@ from jaxscm._core import inputs
 from jaxscm._core.errors import Status
 from jaxscm._core.inputs import Numbers, Verdict
 from jaxscm._core.settings import with_default_settings
+from jaxscm._core.tangents import SLOPE_MARGIN
 from jaxscm._core.waiting import waiting
 from jaxscm.averages import Errors, Method, Request, Scheme, accuracy
 from jaxscm.averages.refinement import is_doubtful
@@ -101,7 +102,8 @@ def solve(
     valid = inputs.all_of(problem_valid, times_valid, until_valid)
     throw = inputs.as_flag("throw", throw)
     coordinates = Coordinates.of(scenario, start)
-    stepping = options.stepping(request, margin_for(scenario, coordinates, until))
+    margin = margin_for(scenario, coordinates, until)
+    stepping = options.stepping(request, margin)
     has_bar = progress is not None and inputs.as_flag("progress", progress)
     log = active_log.value if throw else None
 
@@ -109,7 +111,8 @@ def solve(
     flow = NetworkFlow.of(scenario, start, first, coordinates)
     job = Job(flow, stepping, alpha, until, None if valid is True else valid, progress=has_bar)
     if not inputs.is_top_level():
-        job = replace(job, slope_tolerances=options.tolerances(request, margin=None))
+        for_slopes = options.stepping(request, margin and SLOPE_MARGIN * margin)
+        job = replace(job, slope_tolerances=(for_slopes.rtol, for_slopes.atol))
     with _waiting(progress) as shown:
         trajectory, used = _integrated(job, flow, request, shown)
 

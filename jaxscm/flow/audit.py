@@ -1,7 +1,7 @@
-"""What the errors of the Gaussian averages may have cost a run.
+"""What the errors of the Gaussian averages may have cost a run, and the slope that is watched.
 
 The pairs' averages are computed again, more finely, at the run's waypoints. The errors of a slow η²
-term have been carried along the run by the solver.
+term have been carried along the run by the solver. The slope of each error is the slope's error.
 """
 
 import functools
@@ -9,66 +9,101 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
 
 from jaxscm._core.batching import bounded_vmap
 from jaxscm._core.precision import Scalar
+from jaxscm.activations.base import Activations
 from jaxscm.activations.table import ActivationTable
-from jaxscm.averages import Errors, Scheme
-from jaxscm.averages.accuracy import estimate_errors, pairs_may_err
+from jaxscm.averages import Errors
+from jaxscm.averages.accuracy import SAFETY, estimate_errors, pairs_may_err
+from jaxscm.averages.detail import errors_from_detail, may_add_detail
 from jaxscm.averages.network import NetworkAverages
 from jaxscm.averages.pair import i3_of_pair
 from jaxscm.flow.base import Evidence
 from jaxscm.model import Scenario, State, covariance, equations
 
 _MOST_PILED_UP = 100  # The error of a curve over that of its rates.
+_DETAIL_PILED_UP = 3  # The same for an activation's detail, whose estimate is a bound.
 # A propagated error is multiplied by this, since the guess at a series' remainder can be too low.
 _SAFETY = 2.5
 
 
 def errors_along(
-    scenario: Scenario, averages: NetworkAverages, states: State, evidence: Evidence
+    scenario: Scenario,
+    averages: NetworkAverages,
+    formulas: Activations,
+    states: State,
+    evidence: Evidence,
 ) -> Errors:
-    """`states` are the waypoints of the `evidence`, along a leading axis."""
-    errors = _in_pairs(scenario, averages, states, evidence.slack)
-    if evidence.slow_errors is not None and evidence.slow_tails is not None:
-        extrapolation = evidence.slow_errors[0]
-        own = evidence.slow_errors[1:]
-        shown = evidence.slow_errors.max() if len(own) else 0  # A closed form truncates nothing.
-        errors = errors._replace(
-            truncation=jnp.maximum(errors.truncation, shown),
-            eta_term=_SAFETY * own.max(initial=0),
-            extrapolation=_SAFETY * extrapolation,
-            tail=evidence.slow_tails[1:].max(initial=0),
-        )
-    return Errors(*(jnp.asarray(x, states.Q.dtype) for x in errors))
+    """`states` are the waypoints of the `evidence`, along a leading axis.
 
+    `formulas` are the activations as they were before the run made tables of them.
+    """
 
-def _in_pairs(
-    scenario: Scenario, averages: NetworkAverages, states: State, slack: Scalar
-) -> Errors:
-    def gap(finer: Scheme) -> Scalar:
+    @functools.cache
+    def gaps(has_cut: bool) -> Float[Array, "waypoints n"]:
+        finer = (scheme if has_cut else scheme.untruncated()).finer()
         reference = equations.averages_for(scenario, finer.without_eta_term())
-        at = functools.partial(_gap_in_pairs, scenario, averages, reference)
-        return bounded_vmap(at, reference.sizes(states.Q.shape[1])[0])(states).max()
+        at = functools.partial(_gaps_in_pairs, scenario, averages, reference)
+        return bounded_vmap(at, reference.sizes(states.Q.shape[1])[0])(states)
 
-    variance = jnp.maximum(states.Q.max(), scenario.T.max())
-    may_err = pairs_may_err(averages.scheme, scenario._activations())
-    errors = estimate_errors(averages.scheme, gap if may_err else None, None, variance)
+    scheme = averages.scheme
+    may_err = pairs_may_err(scheme, scenario._activations())
     # An error in the rates piles up for as long as it lasts, or until the slowest mode relaxes.
     speed = jnp.maximum(*jax.vmap(scenario._speeds)(states.alpha))
     elapsed = jnp.sum(jnp.diff(states.alpha) * jnp.maximum(speed[1:], speed[:-1]))
+    piled_up = jnp.clip(elapsed, 1, _MOST_PILED_UP)
+    variance = jnp.maximum(states.Q.max(), scenario.T.max())
+
+    gap = (lambda finer: jnp.abs(gaps(finer.order is scheme.order)).max()) if may_err else None
+    errors = estimate_errors(scheme, gap, None, variance)
     tables = [g for g in (scenario.student, scenario.teacher) if isinstance(g, ActivationTable)]
-    return errors._replace(
+    errors = errors._replace(
         table=_MOST_PILED_UP * sum(table.error(variance) for table in tables),
-        truncation=jnp.maximum(errors.truncation, slack),
-        pairs=jnp.maximum(errors.pairs, slack) * jnp.clip(elapsed, 1, _MOST_PILED_UP),
+        truncation=jnp.maximum(errors.truncation, evidence.slack),
+        pairs=jnp.maximum(errors.pairs, evidence.slack) * piled_up,
     )
+    if evidence.slow_errors is not None and evidence.slow_tails is not None:
+        has_own = len(evidence.slow_errors) > 1  # A closed form truncates nothing.
+        errors = _with_slow_errors(errors, evidence.slow_errors)._replace(
+            truncation=jnp.maximum(errors.truncation, evidence.slow_errors.max() * has_own),
+            tail=evidence.slow_tails[1:].max(initial=0),
+        )
+
+    if (slopes := evidence.slopes) is not None:
+        in_pairs = jnp.abs(slopes.watch.tangent(gaps(True))).max() if may_err else 0
+        in_pairs = jnp.maximum(SAFETY * in_pairs, evidence.slack)
+        of_slope = Errors(0, in_pairs * piled_up / slopes.size, 0, variance)
+        if slopes.slow_errors is not None:
+            of_slope = _with_slow_errors(of_slope, slopes.slow_errors)
+        if may_err and may_add_detail(formulas):
+            variances = _variances(scenario, states, len(formulas))
+            found = errors_from_detail(formulas, variances, scheme, slopes.watch)
+            of_slope = of_slope.with_detail(*found, weight=_DETAIL_PILED_UP / slopes.size)
+        errors = errors.joined(of_slope)
+    return Errors(*(jnp.asarray(x, states.Q.dtype) for x in jax.lax.stop_gradient(errors)))
 
 
-def _gap_in_pairs(
+def _with_slow_errors(errors: Errors, by_cause: Float[Array, " causes"]) -> Errors:
+    own = by_cause[1:].max(initial=0)
+    return errors._replace(eta_term=_SAFETY * own, extrapolation=_SAFETY * by_cause[0])
+
+
+def _variances(scenario: Scenario, states: State, count: int) -> list[Scalar]:
+    """The largest mean square of each activation's argument. The teacher's comes last."""
+
+    def largest(C: Array, bias: Array | None) -> Scalar:
+        return C.max() + (0 if bias is None else jnp.max(bias * bias))
+
+    student = largest(states.Q, states.bias)
+    return [*[student] * (count - 1), largest(scenario.T, scenario.teacher_bias)]
+
+
+def _gaps_in_pairs(
     scenario: Scenario, one: NetworkAverages, other: NetworkAverages, state: State
-) -> Scalar:
-    """The largest gap between two schemes in a weighted I2 or I3, their sums, or the terms."""
+) -> Float[Array, " n"]:
+    """The gaps between two schemes in each weighted I2 and I3, their sums, and the terms."""
     K = len(state.Q)
     C = covariance(state.Q, state.R, scenario.T)
     w = scenario._signed_weights(state.v)
@@ -90,4 +125,4 @@ def _gap_in_pairs(
 
     speed = jnp.maximum(*scenario._speeds(state.alpha))
     in_terms = (added_by_terms(one) - added_by_terms(other)) / jnp.where(speed > 0, speed, 1)
-    return jnp.max(jnp.array([jnp.abs(x).max() for x in (i3, i2, i2.sum() / 2, in_terms)]))
+    return ravel_pytree((i3, i2, i2.sum() / 2, in_terms))[0]

@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxscm._core.batching import bounded_vmap
 from jaxscm._core.precision import Scalar, epsilon
+from jaxscm._core.tangents import Watch
 from jaxscm.flow.jacobians import DenseJacobian, Jacobian, KrylovJacobian, Twins
 from jaxscm.schedules.base import AbstractSchedule
 
@@ -29,6 +30,14 @@ SlowNear = Callable[[Float[Array, "*saved"]], Slow]  # The slow part, from the s
 MOST_DENSE = 256  # Past so many unknowns, a matrix costs more to invert than GMRES does.
 
 
+class SlopeEvidence(NamedTuple):
+    """The same for the slope in one direction."""
+
+    watch: Watch
+    size: Scalar  # The largest entry that the slope of y has had.
+    slow_errors: Float[Array, " causes"] | None  # Relative to the slope.
+
+
 class Evidence(NamedTuple):
     """What the solver has seen of a run, from which the flow judges the error of its own rates."""
 
@@ -38,6 +47,7 @@ class Evidence(NamedTuple):
     # The largest effect of each error in a slow part: first its extrapolation's, then its own.
     slow_errors: Float[Array, " causes"] | None
     slow_tails: Float[Array, " causes"] | None  # The same, as a part of the measure.
+    slopes: SlopeEvidence | None  # If they are watched. The states then have their tangents.
 
 
 class Flow(eqx.Module):
@@ -182,7 +192,10 @@ class Flow(eqx.Module):
         return True
 
     def audit(self, evidence: Evidence) -> tuple[Bool[Array, ""], Named]:
-        """Whether the rates were accurate enough along a run, and their errors by cause."""
+        """Whether the rates were accurate enough along a run, and their errors by cause.
+
+        The relative error of a slope that is watched has the name "slope".
+        """
         return jnp.array(True), {}
 
     # The results.

@@ -15,6 +15,7 @@ from jaxscm._core.inputs import is_symmetric
 from jaxscm._core.linalg import eigvalsh
 from jaxscm._core.modules import assemble, parameters
 from jaxscm._core.precision import Scalar
+from jaxscm.activations.base import Activations
 from jaxscm.activations.custom import Activation
 from jaxscm.activations.named import NamedActivation
 from jaxscm.activations.table import ActivationTable
@@ -53,6 +54,7 @@ class NetworkFlow(Flow):
     scheme: Scheme
     coordinates: Coordinates = eqx.field(static=True)
     averages: NetworkAverages  # None until it has begun.
+    formulas: Activations  # Likewise. The activations before `begun` has made tables of any.
 
     @classmethod
     def of(
@@ -60,20 +62,30 @@ class NetworkFlow(Flow):
     ) -> "NetworkFlow":
         """From a problem that has been checked."""
         given = {"scenario": scenario, "start": start, "scheme": scheme}
-        return assemble(cls, **given, coordinates=coordinates, averages=None)
+        return assemble(cls, **given, coordinates=coordinates, averages=None, formulas=None)
 
     def changed(self, **changes: object) -> Self:
         return assemble(type(self), **vars(self) | changes)
 
     def averaged_by(self, scheme: Scheme) -> Self:
-        """With this scheme, and with tables for the activations if it asks for them."""
-        return self.changed(scenario=with_tables(self.scenario, scheme), scheme=scheme)
+        """With this scheme, and with tables for the activations if it asks for them.
+
+        A traced one is left to `begun`, so that slopes are by its numbers and not by a table's.
+        """
+        scenario = with_tables(self.scenario, scheme, leaves_traced=True)
+        return self.changed(scenario=scenario, scheme=scheme)
 
     def begun(self, differentiated: bool) -> tuple[Self, Scalar, Rows]:
         scheme = replace(self.scheme, differentiated=differentiated)
         start = self.scenario._with_own_state(self.start)
-        averages = equations.averages_for(self.scenario, scheme)
-        flow = self.changed(start=self.coordinates.rest(start), scheme=scheme, averages=averages)
+        scenario = with_tables(self.scenario, scheme)
+        flow = self.changed(
+            scenario=scenario,
+            start=self.coordinates.rest(start),
+            scheme=scheme,
+            averages=equations.averages_for(scenario, scheme),
+            formulas=self.scenario._activations(),
+        )
         return flow, start.alpha, self.coordinates.pack(start._symmetrized())
 
     def state(self, t: Scalar, y: Rows) -> State:
@@ -230,7 +242,7 @@ class NetworkFlow(Flow):
 
     def audit(self, evidence: Evidence) -> tuple[Bool[Array, ""], Named]:
         states = jax.vmap(self.state)(evidence.times, self.saved(evidence.states))
-        errors = errors_along(self.scenario, self.averages, states, evidence)
+        errors = errors_along(self.scenario, self.averages, self.formulas, states, evidence)
         return errors.worst <= self.scheme.promise, errors._asdict()
 
     def saved(self, y: Rows) -> Rows:

@@ -15,6 +15,7 @@ from jaxscm._core import inputs
 from jaxscm._core.inputs import Verdict
 from jaxscm._core.modules import cached_by_value
 from jaxscm._core.precision import Scalar, by_precision, epsilon
+from jaxscm.activations.table import ActivationTable
 from jaxscm.averages import Request, Scheme, as_method
 from jaxscm.averages.accuracy import as_order, as_resolution
 from jaxscm.averages.quartic.choice import choose
@@ -287,8 +288,10 @@ def _guess(
     return request.shared_scheme(least, variance if shared and not traced else None)
 
 
-def with_tables(scenario: Scenario, scheme: Scheme) -> Scenario:
-    if not any(scheme.tables):
-        return scenario
-    roles = itertools.compress(["student", "teacher"], scheme.tables)
-    return scenario._with(**{role: table_of(getattr(scenario, role)) for role in roles})
+def with_tables(scenario: Scenario, scheme: Scheme, leaves_traced: bool = False) -> Scenario:
+    tables = {}
+    for role in itertools.compress(["student", "teacher"], scheme.tables):
+        g = getattr(scenario, role)
+        if not isinstance(g, ActivationTable) and not (leaves_traced and inputs.is_traced(g)):
+            tables[role] = table_of(g)
+    return scenario._with(**tables) if tables else scenario

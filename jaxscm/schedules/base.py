@@ -1,9 +1,11 @@
 """What every schedule offers."""
 
 import abc
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxscm._core.inputs import Verdict
 from jaxscm._core.modules import FunctionModule
@@ -12,6 +14,17 @@ from jaxscm._core.settings import with_default_settings
 
 MAX_JUMPS = 10_000
 SAMPLES = 1025
+
+
+class Switch(NamedTuple):
+    time: Scalar  # With its derivatives.
+    is_here: Bool[Array, ""]  # Whether it is declared at the time that was asked.
+    is_jump: Bool[Array, ""]  # Whether the value jumps there, and not only its slope.
+
+
+def rounding_of(alpha: Array) -> Array:
+    """Two times that are no further apart are the same."""
+    return 64 * epsilon() * (1 + jnp.abs(jax.lax.stop_gradient(alpha)))
 
 
 class AbstractSchedule(FunctionModule):
@@ -34,6 +47,21 @@ class AbstractSchedule(FunctionModule):
     def _switches(self, first: ArrayLike, last: ArrayLike) -> Float[Array, " n"]:
         """Its jumps, and any others that a quick search finds between these times."""
         return self.jumps
+
+    @jax.jit
+    def _switch_at(self, alpha: Scalar) -> Switch:
+        fixed, alpha = jax.lax.stop_gradient((self, alpha))
+        gap = rounding_of(alpha)
+        declared = jnp.append(self.jumps, jnp.inf)
+        nearest = declared[jnp.abs(declared - alpha).argmin()]
+        is_here = jnp.abs(nearest - alpha) <= gap
+        before, after = fixed(alpha + jnp.stack([-gap, gap]))
+        is_jump = jnp.abs(after - before) > epsilon() ** 0.5 * jnp.abs(after + before)
+        return Switch(self._following(jnp.where(is_here, nearest, alpha)), is_here, is_jump)
+
+    def _following(self, point: Scalar) -> Scalar:
+        """The point, with the derivatives of any switch there that is not declared."""
+        return point
 
     def _samples(self, first: ArrayLike, last: ArrayLike) -> Float[Array, " n"]:
         """The times at which it is checked: an even grid, and both sides of each jump."""

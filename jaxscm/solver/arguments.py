@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxscm._core.precision import Scalar
+from jaxscm._core.tangents import Watch
 from jaxscm.flow.base import Flow, Slow, Y
 from jaxscm.solver.history import History
 from jaxscm.solver.jumps import Approach, Jumps
@@ -22,7 +23,13 @@ class Arguments:
     flow: Flow
     jumps: Jumps | None
     history: History | None  # None unless a slow part of the rates is extrapolated.
+    watch: Watch | None
     differentiated: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether the step has been judged before, so that it needs no error estimate."""
+        return self.differentiated and self.watch is None
 
     def inside(self, t: Scalar) -> Scalar:
         return t if self.jumps is None else self.jumps.inside(t)
@@ -30,7 +37,7 @@ class Arguments:
     def shorten(self, start: Scalar, end: Scalar) -> tuple[Scalar, Approach | None]:
         if self.jumps is None:
             return end, None
-        return self.jumps.shorten(start, end, self.differentiated)
+        return self.jumps.shorten(start, end)
 
 
 @jax.jit  # A solver traces this many times over; jit makes all but the first a cache hit.
@@ -44,6 +51,8 @@ class StepReport(NamedTuple):
 
     error: Y
     longest: Scalar | float = jnp.inf  # Of the next step.
+    # Where `error` is a bound: an estimate that has a sign and a slope.
+    signed: Y | None = None
     # Of an explicit step with a slow part: that part in its middle, and its errors by cause. The
     # first cause is the extrapolation, and the others are the part's own.
     slow: Slow | None = None

@@ -16,12 +16,12 @@ from jaxscm.solver.error_control import Tolerance
 from jaxscm.solver.handover import Handover
 from jaxscm.solver.history import History
 from jaxscm.solver.jumps import Jumps
-from jaxscm.solver.loop import Loop, loop_kind
+from jaxscm.solver.loop import Loop
 from jaxscm.solver.multirate import Multirate, first_interval
 from jaxscm.solver.options import Job, Phase
 from jaxscm.solver.radau import Radau9
 from jaxscm.solver.stabilized import Stabilized6
-from jaxscm.solver.stepper import completed, guarded
+from jaxscm.solver.stepper import completed
 
 # Where the rates may hold a feature that no search finds, no step may be too long.
 _LEAST_STEPS = 100
@@ -31,7 +31,6 @@ def loop_for(
     phase: Phase, job: Job, flow: Flow, times: Array, t0: Scalar, t1: Scalar, y0: Y
 ) -> Loop:
     """`flow` has begun, and `times` are safe to use."""
-    adjoint = job.stepping.adjoint
     blank = flow.blank_slow()
     if phase == Phase.IMPLICIT and blank is not None:
         flow = job.flow.begun(differentiated=True)[0]
@@ -40,14 +39,17 @@ def loop_for(
         flow,
         jumps=Jumps.of(flow.schedules, t0, t1) if flow.schedules else None,
         history=None if blank is None else History.empty(blank),
-        differentiated=adjoint is not None,
+        watch=job.watch,
+        differentiated=job.is_differentiated,
     )
     solver, controller = _solver_and_controller(phase, job, field, t0, t1, y0)
     # The last time may be repeated as padding. Its value is the final state, and needs no saving.
-    to_save = jnp.minimum(times, t1) if adjoint else jnp.where(times < t1, times, jnp.inf)
+    to_save = jnp.where(times < t1, times, jnp.inf)
+    if job.is_differentiated:  # But each time may move on its own.
+        to_save = jnp.where(times <= t1, times, t1)
     meter = diffrax.TqdmProgressMeter() if job.progress else diffrax.NoProgressMeter()
     steps = job.stepping.max_steps
-    return Loop(solver, controller, field, t0, t1, to_save, job.until, meter, adjoint, steps, phase)
+    return Loop(solver, controller, field, t0, t1, to_save, job.until, meter, steps, phase)
 
 
 def _solver_and_controller(
@@ -56,9 +58,9 @@ def _solver_and_controller(
     flow = field.flow
     rtol = job.stepping.rtol
     atol = job.stepping.atol
-    if field.differentiated and phase == Phase.EXPLICIT and job.slope_tolerances is not None:
+    if field.differentiated and job.slope_tolerances is not None:
         rtol, atol = job.slope_tolerances
-    amplification = flow.amplification(y0)
+    amplification = jax.lax.stop_gradient(flow.amplification(y0))
     step_rtol = jnp.maximum(rtol / amplification, jnp.minimum(rtol, 50 * epsilon()))
     step_atol = atol * step_rtol / rtol
     slow_tolerance = jax.lax.stop_gradient(flow.slow_tolerance(rtol))
@@ -67,16 +69,11 @@ def _solver_and_controller(
     if phase == Phase.IMPLICIT:
         method = Radau9(step_rtol, step_atol, slow_tolerance)
     elif job.stepping.solver is not None:
-        method = completed(
-            job.stepping.solver, step_rtol, step_atol, loop_kind(job.stepping.adjoint)
-        )
-    elif field.differentiated:
-        # The error control does not see derivatives, so they get shorter, more exact steps.
-        method = diffrax.Dopri8()
+        method = completed(job.stepping.solver, step_rtol, step_atol, field.is_replayed)
     else:
         method = Stabilized6()
 
-    solver = guarded(method, rtol, atol) if field.differentiated else method
+    solver = method
     longest = (t1 - t0) / _LEAST_STEPS if flow.may_hide_features else None
     first_step = jnp.fmin(0.02 / flow.speed(t0), t1 - t0 if longest is None else longest)
     if field.history is not None:

@@ -6,7 +6,7 @@ fine, but that mode then neither decays nor grows, which ruins gradients and the
 controller also keeps hρ below 70% of the solver's limit, with ρ from `stiffness.py`.
 
 That is one of several limits, each with a reason of its own. `_limits` lists them, and the shortest
-counts. The controller is never differentiated.
+counts. In a differentiated run the error control sees the slopes too; see `slopes.py`.
 """
 
 import functools
@@ -22,6 +22,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.base import Y
+from jaxscm.solver import slopes
 from jaxscm.solver.arguments import Arguments, StepReport
 from jaxscm.solver.error_control import Tolerance
 from jaxscm.solver.handover import Handover
@@ -32,11 +33,8 @@ from jaxscm.solver.stiffness import STEPS_PER_ITERATION, Stiffness
 
 # The measure may be far below the tolerance, so a step's error is also kept below this part of it.
 _TAIL = 1e-2
-# Tighter limits for a differentiated run with a slow part, whose extrapolation is less stable than
-# the solver.
+# For a differentiated run with a slow part, whose extrapolation is less stable than the solver.
 _SLOW_REACH = 0.75
-_SLOW_GROWTH = 0.08
-_IMPLICIT_GROWTH = 0.4
 
 
 class ControllerState(NamedTuple):
@@ -93,7 +91,7 @@ class StableController(eqx.Module):
 
     def beginning_at(self, field: Arguments, t: Scalar, y: Y) -> tuple[Scalar, ControllerState]:
         """The end of the first step, and the first state."""
-        end, approach = field.shorten(t, t + self.first_step)
+        end, approach = field.shorten(t, jax.lax.stop_gradient(t) + self.first_step)
         record = RunRecord.beginning(field, t, y)
         stiffness = Stiffness.unknown(y)
         none = jnp.zeros((), int)
@@ -113,6 +111,10 @@ class StableController(eqx.Module):
         stiffness, approach, record, last_jump, stiff_steps = state
         judged = jax.lax.stop_gradient((field.flow, y0, y1, report.error, record))
         excess = self.tolerance.excess(*judged)
+        slope = record.slope
+        if slope is not None:
+            in_slopes, slope = self._judged_slopes(field, (t0, t1), (y0, y1), report, record)
+            excess = jnp.maximum(excess, in_slopes)
         kept = excess < 1
         start = jnp.where(kept, t1, t0)
         jumped: Bool[Array, ""] | bool = False
@@ -123,22 +125,43 @@ class StableController(eqx.Module):
             last_jump = jnp.where(jumped, jax.lax.stop_gradient(start), last_jump)
 
         moved = field, t0, t1, y0, kept, start, jnp.where(kept, y1, y0)
+        record, stiffness = record.after(Attempt(*moved, jumped, error_order, report), stiffness, slope)
         step = Attempt(*jax.lax.stop_gradient(moved), jumped, error_order, report)
-        record, stiffness = record.after(step, stiffness)
         if self.reach is not None and field.history is None:
             stiffness = stiffness.after(step.field.flow, step.field.inside(step.t), step.y)
         would_pay = self._would_implicit_steps_pay(step, length, stiffness.radius, last_jump)
         stiff_steps = jnp.where(would_pay, stiff_steps + 1, 0)
         # Near a kink the radius may soar for a moment, so it must have been measured again.
         is_stiff = stiff_steps > 2 * STEPS_PER_ITERATION
-        length = functools.reduce(
-            jnp.minimum, self._limits(step, stiffness.radius, last_jump), length
-        )
+        length = functools.reduce(jnp.minimum, self._limits(step, stiffness.radius), length)
 
-        end, approach = field.shorten(start, start + length)
+        end, approach = field.shorten(start, jax.lax.stop_gradient(start + length))
         state = ControllerState(stiffness, approach, record, last_jump, stiff_steps)
         start = jnp.where(self._has_learned(step), self.end, start)
         return Decision(kept, start, end, jumped, self._is_lost(step, length), is_stiff, state)
+
+    def _judged_slopes(
+        self,
+        field: Arguments,
+        times: tuple[Scalar, Scalar],
+        states: tuple[Y, Y],
+        report: StepReport,
+        record: RunRecord,
+    ) -> tuple[Scalar, slopes.Extent]:
+        """A step's excess in the worst direction, and the extent of this direction's slope."""
+        watch = field.watch
+        assert watch is not None and record.slope is not None
+        flow, (t0, t1), y = jax.lax.stop_gradient((field.flow, times, states[0]))
+        error = report.error if report.signed is None else report.signed
+        # Along a family of fixed points, nothing damps the rounding in the rates.
+        noise = flow.rounding(y) * (1 + (t1 - t0) * flow.speed(t0)) + record.chatter.slack
+        end = field.inside(times[1]), states[1]
+        rtol = self.tolerance.rtol
+        excess, slope = slopes.judged(field.flow, watch, rtol, record.slope, *end, error, noise)
+        if self.is_stabilized:
+            changes = watch.tangent((*states, error))
+            excess = jnp.maximum(excess, self.tolerance.in_slope_seeds(flow, *changes, noise))
+        return watch.worst(excess), slope
 
     def _has_learned(self, step: Attempt) -> Bool[Array, ""] | bool:
         """Whether the measure is lost in rounding, and nothing will move y again."""
@@ -168,7 +191,7 @@ class StableController(eqx.Module):
         is_due = self.handover.is_due(step.t - last_jump, self.end - step.t, stable)
         return is_held_back & is_due
 
-    def _limits(self, step: Attempt, radius: Scalar, last_jump: Scalar) -> Iterator[Scalar]:
+    def _limits(self, step: Attempt, radius: Scalar) -> Iterator[Scalar]:
         """The longest next step, for each reason that applies. `radius` is the Jacobian's."""
         if self.longest is not None:
             yield self.longest
@@ -176,14 +199,12 @@ class StableController(eqx.Module):
             yield self._while_the_slow_part_holds(step)
         if self.is_radau:
             yield jnp.asarray(step.report.longest)  # So that a growing mode is followed.
-        if self.is_radau and step.field.differentiated:
-            yield self._for_implicit_derivatives(step, last_jump)
         if self.reach is not None:
             # At a kinked unit of zero norm the radius is infinite, though the run goes on.
             shortest = 16 * epsilon() * (step.t + self.first_step)
             yield jnp.maximum(self._for_stability(step, radius), shortest)
-            yield jnp.maximum(self._for_derivatives(step, radius), shortest)
-        if self.is_stabilized:
+            yield jnp.maximum(self._for_hidden_modes(step, radius), shortest)
+        if self.is_stabilized and not step.field.differentiated:
             yield self._for_the_tail(step, radius)
 
     def _while_the_slow_part_holds(self, step: Attempt) -> Scalar:
@@ -198,20 +219,13 @@ class StableController(eqx.Module):
             return min(self.reach, _SLOW_REACH * step.field.flow.slow_lag) / radius
         return self.reach / radius
 
-    def _for_derivatives(self, step: Attempt, radius: Scalar) -> Scalar:
-        """A run may start at rest while its derivatives relax, unseen by the error control.
+    def _for_hidden_modes(self, step: Attempt, radius: Scalar) -> Scalar:
+        """A mode may relax unseen by the error control, as in a run's higher derivatives.
 
         Steps that grow with the time elapsed follow each mode for as long as it matters.
         """
         growth = 3 * self.tolerance.rtol ** (1 / step.error_order)
-        if step.field.history is not None and step.field.differentiated:
-            growth = jnp.minimum(growth, _SLOW_GROWTH)
         return growth * (step.t - self.beginning + 3 / radius)
-
-    def _for_implicit_derivatives(self, step: Attempt, last_jump: Scalar) -> Scalar:
-        """The same for implicit steps, where a jump of the rates stirs the derivatives anew."""
-        first = jnp.maximum(self.first_step, 1e3 * epsilon() * step.t)
-        return _IMPLICIT_GROWTH * (step.t - last_jump) + first
 
     def _for_the_tail(self, step: Attempt, radius: Scalar) -> Scalar:
         """Keeps the error small beside the measure, however far that has fallen."""

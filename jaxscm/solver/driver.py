@@ -18,9 +18,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxscm._core.compiling import Jitted
-from jaxscm._core.differentiation import is_in_forward_mode
 from jaxscm._core.errors import Status
 from jaxscm._core.inputs import is_top_level, is_traced
+from jaxscm._core.modes import is_in_forward_mode
 from jaxscm._core.precision import dtype
 from jaxscm.flow.base import Named
 from jaxscm.solver.handover import may_be_long
@@ -75,7 +75,7 @@ def run(job: Job) -> Iterator[Trajectory]:
         return
 
     if job.stepping.adjoint or job.progress:  # An eager call cannot be differentiated.
-        job = replace(job.with_adjoint(None), progress=False)
+        job = replace(job, stepping=replace(job.stepping, adjoint=None), progress=False)
 
     def advance(job: Job, resumption: Resumption) -> tuple[Trajectory, Array | None, Any]:
         program = _PROGRAMS[fits_one_kernel(job)]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxscm._core.precision import Scalar
+from jaxscm._core.tangents import SLOPE_MARGIN
 from jaxscm.flow.base import Flow, Y
 from jaxscm.solver.record import RunRecord
 
@@ -38,6 +39,10 @@ class Tolerance(eqx.Module):
         if not self.is_stabilized:
             return in_y
         return jnp.maximum(in_y, self._in_seeds(flow, y0, y1, error, slack))
+
+    def in_slope_seeds(self, flow: Flow, dy0: Y, dy1: Y, error: Y, slack: Scalar) -> Scalar:
+        """The same for the seeds of a slope, which the values may lack."""
+        return self._in_seeds(flow, dy0, dy1, error, slack) / SLOPE_MARGIN
 
     def step_factor(self, excess: Scalar, error_order: float) -> Scalar:
         """The next step's length over that of the one which had this `excess`."""

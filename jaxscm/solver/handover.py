@@ -36,7 +36,7 @@ class Handover:
     @classmethod
     def of(cls, job: Job) -> "Handover":
         ahead = min(_IMPLICIT_STEPS * job.flow.implicit_cost, job.stepping.max_steps // 2)
-        if job.stepping.adjoint is not None and Phase.IMPLICIT in job.phases:
+        if job.is_differentiated and Phase.IMPLICIT in job.phases:
             return cls(_STEPS_BEHIND // _DERIVATIVES, ahead // _DERIVATIVES)
         ahead = max(_STEPS_AHEAD, ahead)
         return cls(_STEPS_BEHIND + ahead // 100, ahead)

@@ -32,21 +32,25 @@ class Approach(NamedTuple):
         crossed = kept & (t == self.stop)
         # The step that reached the jump may have been cut to almost nothing.
         step = jnp.where(crossed, jnp.maximum(step, jnp.fmax(self.wanted, 100 * _margin(t))), step)
-        return t + jnp.where(crossed, 2 * _margin(t), 0), step, crossed
+        return past(t, crossed), step, crossed
+
+
+def past(stop: Scalar, crosses: Bool[Array, ""]) -> Scalar:
+    """Where the step begins that follows one up to `stop`."""
+    return stop + jnp.where(crosses, 2 * _margin(stop), 0)
 
 
 class Jumps(NamedTuple):
     first: Scalar  # The run's first and last time.
     last: Scalar
     declared: Float[Array, " jumps"]
-    searched: list[Schedule]
+    schedules: list[AbstractSchedule]
 
     @classmethod
     def of(cls, schedules: list[AbstractSchedule], first: Scalar, last: Scalar) -> "Jumps":
         times = jnp.concatenate([x.jumps for x in schedules])
         inside = (times > first + 2 * _margin(first)) & (times < last - 2 * _margin(last))
-        own = [x for x in schedules if isinstance(x, Schedule)]
-        return cls(first, last, jnp.where(inside, times, jnp.inf), own)
+        return cls(first, last, jnp.where(inside, times, jnp.inf), schedules)
 
     def inside(self, t: Scalar) -> Scalar:
         """The time at which to read the schedule, past any jump at either end of the run."""
@@ -54,24 +58,28 @@ class Jumps(NamedTuple):
         latest = jnp.maximum(last - 4 * _margin(last), first)
         return clip_rounding(t, first + 4 * _margin(first), latest)
 
-    def shorten(self, start: Scalar, end: Scalar, differentiated: bool) -> tuple[Scalar, Approach]:
-        ahead = self.declared - _margin(self.declared) > start
-        time = jnp.min(jnp.where(ahead, self.declared, jnp.inf), initial=jnp.inf)
-        reach = end + 4 * _margin(end) if self.searched else end + _margin(end)
-        for schedule in self.searched:
-            latest = jnp.minimum(reach, self.last - 2 * _margin(self.last))
-            found = _next_switch(schedule, start + 2 * _margin(start), latest, self[:2])
+    def shorten(self, start: Scalar, end: Scalar) -> tuple[Scalar, Approach]:
+        """The step's end, without a derivative."""
+        (first, last, declared, schedules), start, end = jax.lax.stop_gradient((self, start, end))
+        searched = [x for x in schedules if isinstance(x, Schedule)]
+        ahead = declared - _margin(declared) > start
+        time = jnp.min(jnp.where(ahead, declared, jnp.inf), initial=jnp.inf)
+        reach = end + 4 * _margin(end) if searched else end + _margin(end)
+        for schedule in searched:
+            latest = jnp.minimum(reach, last - 2 * _margin(last))
+            found = _next_switch(schedule, start + 2 * _margin(start), latest, (first, last))
             time = jnp.where(found + _margin(found) / 2 < time, found, time)
         is_reached = time <= reach
-        time = jnp.where(is_reached, time, end)
-        if differentiated:
-            for schedule in self.searched:
-                time = _following(schedule, time)
         stop = jnp.where(is_reached, time - _margin(time), jnp.inf)
-        approach = jax.lax.stop_gradient(Approach(stop, end - start))
-        return jnp.where(is_reached, stop, end), approach
+        return jnp.where(is_reached, stop, end), Approach(stop, end - start)
+
+    def moving(self, stop: Scalar) -> Scalar:
+        """The time of the switch that follows `stop`, with its derivatives."""
+        switches = [x._switch_at(stop + _margin(stop)) for x in self.schedules]
+        times, are_here, are_jumps = map(jnp.stack, zip(*switches, strict=True))
+        # Where a jump meets a mere corner, only the motion of the jump counts to first order.
+        return times[jnp.argmax(are_here.astype(int) + are_jumps)]
 
 
-# The first step and the loop both trace these; jit makes the second a cache hit.
+# The first step and the loop both trace this; jit makes the second a cache hit.
 _next_switch = jax.jit(Schedule._next_switch)
-_following = jax.jit(Schedule._following)

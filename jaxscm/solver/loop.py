@@ -24,8 +24,9 @@ from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.flow.base import Flow, Y
 from jaxscm.solver.arguments import Arguments, StepReport, rates
 from jaxscm.solver.controller import ControllerState, StableController
+from jaxscm.solver.jumps import past
 from jaxscm.solver.options import Phase, Resumption
-from jaxscm.solver.stepper import LoopKind
+from jaxscm.solver.tape import Tape
 from jaxscm.solver.target import first_root, may_pass_over
 
 TERM = diffrax.ODETerm(rates)
@@ -37,13 +38,6 @@ _MOST_COPIES = 96
 def paused_size(flow: Flow, times: int) -> int:
     """The length of a `Resumption`'s state."""
     return times * flow.saved_size + _MOST_COPIES * (flow.size + 1)
-
-
-def loop_kind(adjoint: diffrax.AbstractAdjoint | None) -> LoopKind:
-    """The kind of loop that this adjoint stands for."""
-    if isinstance(adjoint, diffrax.RecursiveCheckpointAdjoint):
-        return "checkpointed"
-    return "bounded" if isinstance(adjoint, diffrax.DirectAdjoint) else "lax"
 
 
 class OutputBuffer(NamedTuple):
@@ -72,14 +66,33 @@ class Position(NamedTuple):
     outputs: OutputBuffer
     met_target: Bool[Array, ""]
     progress: PyTree
+    tapes: dict[Phase, Tape]  # For reverse mode.
     # It comes last, so that a program with other phases can read the rest of a paused run.
     own: dict[Phase, OwnPart]
+
+
+class Footing(NamedTuple):
+    """The part of a position from which a step can be taken again, once its end is known."""
+
+    t: Scalar
+    y: Y
+    jumped: Bool[Array, ""] | None
+    filled: Int[Array, ""]
+    solver: PyTree
 
 
 def first_position(loops: list["Loop"], y0: Y) -> Position:
     position = loops[0].beginning(y0)
     own = {loop.phase: loop.own_beginning(position) for loop in loops}
     return jax.tree.map(jnp.asarray, position._replace(own=own))
+
+
+def with_tapes(loops: list["Loop"], first: Position, most_states: int | None) -> Position:
+    def empty(loop: Loop) -> Tape:
+        size = len(ravel_pytree(loop.footing(first))[0])
+        return Tape.empty(loop.max_steps, size, most_states)
+
+    return first._replace(tapes={loop.phase: empty(loop) for loop in loops})
 
 
 def run_phases(
@@ -110,7 +123,6 @@ class Loop(eqx.Module):
     times: Float[Array, " time"]  # To save at. Those past t1 stay empty.
     until: Scalar | None
     meter: diffrax.AbstractProgressMeter
-    adjoint: diffrax.AbstractAdjoint | None
     max_steps: int = eqx.field(static=True)
     phase: Phase = eqx.field(static=True)
 
@@ -123,6 +135,9 @@ class Loop(eqx.Module):
     def _has_turn(self, position: Position) -> Bool[Array, ""]:
         return position.is_stiff == (self.phase == Phase.IMPLICIT)
 
+    def has_passed_target(self, last: Position) -> Bool[Array, ""]:
+        return last.met_target & self._has_turn(last)
+
     def at_target(self, last: Position) -> Position:
         """With the time and the state at the target, if a step of this phase has passed it."""
         until = self.until
@@ -130,7 +145,7 @@ class Loop(eqx.Module):
         if until is None or last_step is None:
             return last
         between = self.solver.interpolation_cls(**last_step)
-        has_passed = last.met_target & self._has_turn(last)
+        has_passed = self.has_passed_target(last)
 
         def y_at(t: Scalar) -> Y:
             return jnp.where(has_passed, between.evaluate(t), last.y)
@@ -150,7 +165,7 @@ class Loop(eqx.Module):
         return Position(
             t=self.t0,
             y=y0,
-            step_end=jnp.minimum(step_end, self.t1),
+            step_end=jnp.minimum(step_end, jax.lax.stop_gradient(self.t1)),
             jumped=None if self.field.jumps is None else no,
             controller=controller,
             steps=zero,
@@ -159,6 +174,7 @@ class Loop(eqx.Module):
             outputs=OutputBuffer(zero, saved),
             met_target=no,
             progress=self.meter.init(),
+            tapes={},
             own={},
         )
 
@@ -178,32 +194,65 @@ class Loop(eqx.Module):
             lambda position: self.goes_on(position, limit),
             self.step,
             first,
-            kind=loop_kind(self.adjoint),
+            kind="lax",
             max_steps=self.max_steps,
-            buffers=lambda position: position.outputs.saved,
-            checkpoints=getattr(self.adjoint, "checkpoints", None),
+            buffers=_buffers,
         )
+
+    def footing(self, position: Position) -> Footing:
+        solver = position.own[self.phase].solver
+        return Footing(position.t, position.y, position.jumped, position.outputs.filled, solver)
+
+    def _attempt(self, old: Footing, end: Scalar, crosses: Any) -> tuple[Y, Any, dict, PyTree]:
+        """The new y, its error, the arguments of the interpolation, and the solver's state."""
+        if self.field.differentiated:
+            end = self._moving(old.t, end, crosses)
+        jumped = False if old.jumped is None else old.jumped
+        y1, estimate, dense, solver, _ = self.solver.step(
+            TERM, old.t, end, old.y, self.field, old.solver, jumped
+        )
+        return y1, estimate, {"t0": old.t, "t1": end, **dense}, solver
+
+    def _moving(self, start: Scalar, end: Scalar, crosses: Bool[Array, ""]) -> Scalar:
+        """A step's end moves with the jump or the last time that it meets, or with its start."""
+        anchor = start
+        if self.field.jumps is not None:
+            anchor = jnp.where(crosses, self.field.jumps.moving(end), anchor)
+        anchor = jnp.where(end == self.t1, self.t1, anchor)
+        return end + (anchor - jax.lax.stop_gradient(anchor))
+
+    def again(self, old: Footing, end: Scalar, crosses: Bool[Array, ""]) -> tuple[Footing, dict]:
+        """A step that has been kept."""
+        y1, _, step, solver = self._attempt(old, end, crosses)
+        filled = jnp.searchsorted(self.times, end, side="right").astype(old.filled.dtype)
+        jumped = None if old.jumped is None else crosses
+        return Footing(past(step["t1"], crosses), y1, jumped, filled, solver), step
+
+    def output(self, step: dict[str, Array], time: Scalar) -> Array:
+        return self.field.flow.saved(self.solver.interpolation_cls(**step).evaluate(time))
 
     def step(self, old: Position, saves: Bool[Array, ""] | bool = True) -> Position:
         flow = self.field.flow
-        jumped = False if old.jumped is None else old.jumped
-        old_solver = old.own[self.phase].solver
-        y1, estimate, dense, solver, _ = self.solver.step(
-            TERM, old.t, old.step_end, old.y, self.field, old_solver, jumped
-        )
-        step = {"t0": old.t, "t1": old.step_end, **dense}
+        footing = self.footing(old)
+        approach = old.controller.approach
+        crosses = approach is not None and old.step_end == approach.stop
+        y1, estimate, step, solver = self._attempt(footing, old.step_end, crosses)
         between = self.solver.interpolation_cls(**step)
         report = self._judged(estimate, old.y, between)
         order = self.solver.error_order(TERM)
         decision = self.controller.decide(
-            self.field, old.t, old.step_end, old.y, y1, report, order, old.controller
+            self.field, old.t, step["t1"], old.y, y1, report, order, old.controller
         )
 
         if_kept = functools.partial(jax.tree.map, functools.partial(jnp.where, decision.kept))
         t = jnp.minimum(decision.start, self.t1)
         y = if_kept(y1, old.y)
         met_target = old.met_target if self.until is None else flow.measure(t, y) <= self.until
-        own = OwnPart(if_kept(solver, old_solver), None if self.until is None else step)
+        own = OwnPart(if_kept(solver, footing.solver), None if self.until is None else step)
+        tapes = dict(old.tapes)
+        if tapes:
+            state = jax.lax.stop_gradient(ravel_pytree(footing)[0])
+            tapes[self.phase] = tapes[self.phase].after(state, old.step_end, crosses, decision.kept)
         return Position(
             t=t,
             y=y,
@@ -213,9 +262,10 @@ class Loop(eqx.Module):
             steps=old.steps + 1,
             is_lost=decision.is_lost,
             is_stiff=old.is_stiff | (decision.is_stiff & ~met_target & ~decision.is_lost),
-            outputs=self._saved(old.outputs, between, decision.kept & saves),
+            outputs=self._saved(old.outputs, step, decision.kept & saves),
             met_target=met_target,
-            progress=self.meter.step(old.progress, (t - self.t0) / (self.t1 - self.t0)),
+            progress=self.meter.step(old.progress, jax.lax.stop_gradient((t - self.t0) / (self.t1 - self.t0))),
+            tapes=tapes,
             own=old.own | {self.phase: own},
         )
 
@@ -229,27 +279,31 @@ class Loop(eqx.Module):
 
     def _within_the_run(self, start: Scalar, end: Scalar, kept: Bool[Array, ""]) -> Scalar:
         """A step's end that leaves no sliver before t1, which could not be interpolated."""
-        is_last = end > self.t1 * (1 - 100 * epsilon())
+        start, last = jax.lax.stop_gradient((start, self.t1))
+        is_last = end > last * (1 - 100 * epsilon())
         # A last step that was rejected must not be tried again at the same length.
-        return jnp.where(is_last, jnp.where(kept, self.t1, (start + self.t1) / 2), end)
+        return jnp.where(is_last, jnp.where(kept, last, (start + last) / 2), end)
 
-    def _saved(self, outputs: OutputBuffer, between: Any, kept: Bool[Array, ""]) -> OutputBuffer:
-        """With those output times filled in that the step `between` covers."""
+    def _saved(self, outputs: OutputBuffer, step: dict, kept: Bool[Array, ""]) -> OutputBuffer:
+        """With those output times filled in that the step covers."""
 
         def is_covered(outputs: OutputBuffer) -> Bool[Array, ""]:
             is_left = outputs.filled < len(self.times)
-            return kept & is_left & (self.times[outputs.filled] <= between.t1)
+            return kept & is_left & (self.times[outputs.filled] <= step["t1"])
 
         def fill(outputs: OutputBuffer) -> OutputBuffer:
-            value = self.field.flow.saved(between.evaluate(self.times[outputs.filled]))
+            value = self.output(step, self.times[outputs.filled])
             return OutputBuffer(outputs.filled + 1, outputs.saved.at[outputs.filled].set(value))
 
         return while_loop(
             is_covered,
             fill,
             outputs,
-            kind=loop_kind(self.adjoint),
+            kind="lax",
             max_steps=len(self.times),
             buffers=lambda outputs: outputs.saved,
-            checkpoints=len(self.times),
         )
+
+
+def _buffers(position: Position) -> list[Any]:
+    return [position.outputs.saved, *(x for tape in position.tapes.values() for x in tape.buffers())]

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxscm._core.inputs import Verdict
 from jaxscm._core.precision import Scalar
+from jaxscm._core.tangents import Watch
 from jaxscm.flow.base import Flow
 
 MAX_STEPS = 100_000
@@ -32,9 +33,8 @@ class Stepping:
     )
     atol: Any = option(float, "Absolute tolerance; rtol/100 if rtol is given.", static=False)
     max_steps: int = option(int, f"Step limit: {MAX_STEPS}.", MAX_STEPS)
-    # None picks a solver by whether the run is differentiated, and an adjoint by how many numbers.
     solver: Any = option(None)
-    adjoint: Any = option(None)
+    adjoint: Any = option(None)  # None picks the mode by how many numbers are differentiated.
 
 
 def check_solver_and_adjoint(stepping: Stepping) -> None:
@@ -72,6 +72,15 @@ class Phase(enum.StrEnum):
     IMPLICIT = "implicit"
 
 
+class Purpose(enum.StrEnum):
+    """What a run is traced for."""
+
+    VALUES = "values"
+    SLOPES = "slopes"  # In forward mode, with a `Watch`.
+    TAPE = "tape"  # The same, and it keeps a tape for reverse mode.
+    REPLAY = "replay"  # Of that tape.
+
+
 class Resumption(NamedTuple):
     taken: Int[ArrayLike, ""]  # Steps so far. At 0 the run begins, and `state` is not read.
     pause_at: Int[ArrayLike, ""]
@@ -88,13 +97,17 @@ class Job:
     valid: Verdict | None = None  # The checks whose outcome is known only at run time.
     resumption: Resumption | None = None
     slope_tolerances: tuple[Any, Any] | None = None  # rtol and atol, if the run is differentiated.
+    watch: Watch | None = None
+    purpose: Purpose = dataclasses.field(default=Purpose.VALUES, metadata={"static": True})
     # Whether the compiled program shows a bar of its own.
     progress: bool = dataclasses.field(default=False, metadata={"static": True})
     phases: tuple[Phase, ...] = dataclasses.field(default=tuple(Phase), metadata={"static": True})
     # Whether a run that has no implicit phase stops where one is due, for the caller to add it.
     may_stop: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def with_adjoint(self, adjoint: diffrax.AbstractAdjoint | None) -> "Job":
-        return dataclasses.replace(
-            self, stepping=dataclasses.replace(self.stepping, adjoint=adjoint)
-        )
+    @property
+    def is_differentiated(self) -> bool:
+        return self.purpose != Purpose.VALUES
+
+    def watched_by(self, watch: Watch | None, purpose: Purpose = Purpose.SLOPES) -> "Job":
+        return self if watch is None else dataclasses.replace(self, watch=watch, purpose=purpose)

@@ -36,6 +36,9 @@ class SlowPlane(NamedTuple):
     def at(self, saved: Float[Array, "points *saved"]) -> Float[Array, "points *slow"]:
         return self.values + self._rise(saved - self.anchors)
 
+    def first(self, points: int) -> "SlowPlane":
+        return SlowPlane(self.slope, *(x[:points] for x in self[1:]))
+
     def near_first(self, saved: Float[Array, "*saved"]) -> Slow:
         return self.values[0] + self._rise(saved[None] - self.anchors[0])[0]
 

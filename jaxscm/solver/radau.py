@@ -114,7 +114,6 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
 
     def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
         field = rest[0]
-        moving = _Step(t0, t1, y0, field, NODES)
         step = _Step(*jax.lax.stop_gradient((t0, t1, y0, field)), NODES)
         flow = step.field.flow
         middle = step.field.inside(step.t0 + step.length / 2)
@@ -134,13 +133,17 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
         error = fixed._error(step, resolvent, solution.search)
         is_usable = solution.is_settled & (growth * step.length <= _MOST_GROWTH)
         report = StepReport(jnp.where(is_usable, error, jnp.inf), 1 / growth)
-        if solution.plane is not None:
-            report = report._replace(carry=functools.partial(_carried, step, resolvent, solution))
-
         stages = solution.search.stages
+        plane = solution.plane
         if field.differentiated:
-            is_kept = jnp.all(report.error < 1)
-            stages = _with_derivatives(moving, resolvent, solution, is_kept)
+            moving = _Step(t0, t1, y0, field, NODES if field.is_replayed else step.parts)
+            stages, plane = _with_derivatives(moving, resolvent, solution)
+        if field.watch is not None:
+            between = moving.defects(stages, plane)[STAGES]
+            report = report._replace(signed=_damped(resolvent, between))
+        if plane is not None:
+            carry = functools.partial(_carried, step, resolvent, solution.search.stages, plane)
+            report = report._replace(carry=carry)
         dense = {"y0": y0, "stages": stages}
         return y0 + stages[-1], report, dense, None, diffrax.RESULTS.successful
 
@@ -200,12 +203,16 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
         defects = search.defects[STAGES:] + (SHIFTS[0].real * moved - turned) / step.length
         error = jnp.where(search.remainder <= 1, 0, allowed * jnp.maximum(search.remainder, 2))
         for defect, change in zip(defects, moved, strict=True):
-            # The first shift is real. It damps the defect as the flow does within a step.
-            only_first = jnp.zeros((len(SHIFTS), *defect.shape), complex).at[0].set(defect)
-            off = resolvent(only_first)[0].real - change
+            off = _damped(resolvent, defect) - change
             relative = _in_small_quantities(step, step.y0 + search.stages[-1], off)
             error = jnp.maximum(error, jnp.maximum(jnp.abs(off), allowed * relative))
         return error
+
+
+def _damped(resolvent: Resolvent, defect: Y) -> Y:
+    """The error that a defect leaves. The first shift is real, and damps it as the flow does."""
+    only_first = jnp.zeros((len(SHIFTS), *defect.shape), complex).at[0].set(defect)
+    return resolvent(only_first)[0].real
 
 
 def _in_small_quantities(step: _Step, y: Y, error: Y) -> Scalar:
@@ -238,11 +245,10 @@ def _points(step: _Step) -> Any:
 
 
 def _carried(
-    step: _Step, resolvent: Resolvent, solution: _Solution, errors: Float[Array, "causes *y"]
+    step: _Step, resolvent: Resolvent, stages: Stages, plane: SlowPlane, errors: Float[Array, "causes *y"]
 ) -> Float[Array, "causes *y"]:
     """Errors from the step's start to its end, with what the slow part's own errors add."""
-    assert solution.plane is not None
-    at_nodes = step.times, step.states(solution.search.stages), solution.plane.values
+    at_nodes = step.times, step.states(stages), jax.lax.stop_gradient(plane.values)
 
     def force(t: Scalar, y: Y, slow: Slow, missed: Slow) -> Y:
         return jax.jvp(functools.partial(step.field.flow.rates, t, y), [slow], [missed])[1]
@@ -252,24 +258,16 @@ def _carried(
         forces = jax.vmap(force)(*at_nodes, missed)[:STAGES]
         return collocation.carried(resolvent, step.length, error, forces)
 
-    own = solution.plane.errors.swapaxes(0, 1)
+    own = plane.errors.swapaxes(0, 1)
     # The first cause is the extrapolation in time, to which this step adds nothing.
-    missed = jnp.concatenate([jnp.zeros_like(solution.plane.values)[None], own])
+    missed = jnp.concatenate([jnp.zeros_like(plane.values)[None], own])
     return jax.lax.map(one_cause, (errors, missed))
 
 
 def _with_derivatives(
-    step: _Step, resolvent: Resolvent, solution: _Solution, is_kept: Bool[Array, ""]
-) -> Stages:
-    """The stages, with the derivatives that their equations imply, of any order and in any mode.
-
-    A step that has failed passes none on, so its NaN cannot reach a gradient.
-    """
-    given = step[:-1]
-    usable = jax.tree.map(
-        functools.partial(jnp.where, is_kept), given, jax.lax.stop_gradient(given)
-    )
-    step = _Step._make([*usable, NODES])
+    step: _Step, resolvent: Resolvent, solution: _Solution
+) -> tuple[Stages, SlowPlane | None]:
+    """The stages with the derivatives that their equations imply, and the slow part on them."""
     found = solution.search.stages
     correction = functools.partial(collocation.correction, resolvent)
 
@@ -279,12 +277,19 @@ def _with_derivatives(
 
         return jax.lax.scan(improve, correction(-wanted), length=_LINEAR_ITERATIONS)[0]
 
-    def one_pass(stages: Stages, _: None) -> tuple[Stages, None]:
-        plane = solution.plane
-        if plane is not None:
-            plane = plane.through(step.field.flow, step.times, step.states(stages))
-        defects = functools.partial(step.defects, plane=plane)
-        return jax.lax.custom_root(defects, found, lambda _, root: root, solve_linear), None
+    def implied(plane: SlowPlane | None) -> Stages:
+        def defects(stages: Stages) -> Stages:
+            at_nodes = plane and plane.first(STAGES)
+            return step._replace(parts=NODES).defects(stages, at_nodes)
 
-    passes = 1 if solution.plane is None else _SLOW_PASSES
-    return jax.lax.scan(one_pass, found, length=passes)[0]
+        return jax.lax.custom_root(defects, found, lambda _, root: root, solve_linear)
+
+    if solution.plane is None:
+        return implied(None), None
+
+    def one_pass(last: tuple[Stages, SlowPlane], _: None) -> tuple[Any, None]:
+        plane = last[1].through(step.field.flow, step.times, step.states(last[0]))
+        return (implied(plane), plane), None
+
+    first = found, solution.plane.first(len(step.parts))
+    return jax.lax.scan(one_pass, first, length=_SLOW_PASSES)[0]

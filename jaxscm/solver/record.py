@@ -8,16 +8,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxscm._core.precision import Scalar
-from jaxscm.flow.base import Evidence, Y
+from jaxscm._core.tangents import LEAST_SLOPE, Watch
+from jaxscm.flow.base import Evidence, SlopeEvidence, Y
 from jaxscm.solver.arguments import Arguments, StepReport
 from jaxscm.solver.multirate import count_causes
-from jaxscm.solver.stepper import MOST_SLACK
+from jaxscm.solver.slopes import Extent
 from jaxscm.solver.stiffness import PropagatedError, Stiffness
 from jaxscm.solver.waypoints import Waypoints
 
+_MOST_SLACK = 1e-3
+
 
 class Attempt(NamedTuple):
-    """A step that has been tried, with no derivatives."""
+    """A step that has been tried."""
 
     field: Arguments
     t0: Scalar
@@ -48,7 +51,7 @@ class Chatter(NamedTuple):
     @property
     def slack(self) -> Scalar:
         """Zero for smooth rates. Otherwise it grows from 1e-12 to 1e-3."""
-        growing = jnp.minimum(10 ** ((self.worst - 460) / 30), MOST_SLACK)
+        growing = jnp.minimum(10 ** ((self.worst - 460) / 30), _MOST_SLACK)
         return jnp.where(self.worst > 100, growing, 0)
 
 
@@ -56,6 +59,7 @@ class RunRecord(NamedTuple):
     chatter: Chatter
     waypoints: Waypoints | None  # None if the rates are exact.
     propagated: PropagatedError | None  # None if no part of them is slow.
+    slope: Extent | None  # None if no slope is watched.
 
     @classmethod
     def beginning(cls, field: Arguments, t: Scalar, y: Y) -> "RunRecord":
@@ -63,13 +67,16 @@ class RunRecord(NamedTuple):
         waypoints = None if field.flow.is_exact else Waypoints.beginning(t, y)
         propagated = None
         if field.flow.blank_slow() is not None:
-            propagated = PropagatedError.none(count_causes(field, t, y), y)
-        return cls(Chatter(zero, zero), waypoints, propagated)
+            propagated = PropagatedError.none(count_causes(field, t, y), y, field.watch)
+        slope = None if field.watch is None else Extent.none()
+        return cls(Chatter(zero, zero), waypoints, propagated, slope)
 
-    def after(self, step: Attempt, stiffness: Stiffness) -> tuple["RunRecord", Stiffness]:
+    def after(self, step: Attempt, stiffness: Stiffness, slope: Extent | None) -> tuple["RunRecord", Stiffness]:
         """Carrying an error along takes products with the Jacobian, which also find its radius."""
         flow = step.field.flow
-        chatter, waypoints, propagated = self
+        watch = step.field.watch
+        chatter, waypoints, propagated, _ = self
+        if_kept = functools.partial(jax.tree.map, functools.partial(jnp.where, step.kept))
         if flow.may_chatter:
             chatter = chatter.after(step.kept)
         if waypoints is not None:
@@ -77,17 +84,22 @@ class RunRecord(NamedTuple):
         if propagated is not None:
             if step.report.carry is not None:
                 end = step.field.inside(step.t), step.y
-                moved = propagated.replaced(flow, end, step.report.carry(propagated.now))
+                moved = propagated.replaced(flow, watch, end, step.report.carry(propagated.now))
             else:
-                length = jnp.where(step.kept, step.t1 - step.t0, 0)
+                length = jax.lax.stop_gradient(jnp.where(step.kept, step.t1 - step.t0, 0))
                 middle = step.field.inside(step.t0 + length / 2), (step.y0 + step.y) / 2
-                moved, stiffness = propagated.after(flow, middle, length, stiffness, step.report)
-            propagated = jax.tree.map(functools.partial(jnp.where, step.kept), moved, propagated)
-        return RunRecord(chatter, waypoints, propagated), stiffness
+                moved, stiffness = propagated.after(flow, watch, middle, length, stiffness, step.report)
+            propagated = if_kept(moved, propagated)
+        return RunRecord(chatter, waypoints, propagated, if_kept(slope, self.slope)), stiffness
 
-    def evidence(self, t: Scalar, y: Y) -> Evidence:
+    def evidence(self, t: Scalar, y: Y, watch: Watch | None) -> Evidence:
         """Of the run that has ended at (t, y)."""
         path = (t[None], y[None]) if self.waypoints is None else self.waypoints.ending(t, y)
-        if self.propagated is None:
-            return Evidence(*path, self.chatter.slack, None, None)
-        return Evidence(*path, self.chatter.slack, self.propagated.largest, self.propagated.tail)
+        slow = self.propagated
+        slopes = None
+        if watch is not None and self.slope is not None:
+            relative = None if slow is None else slow.in_slope.relative_to(self.slope)
+            slopes = SlopeEvidence(watch, self.slope.peak[0] + LEAST_SLOPE, relative)
+        if slow is None:
+            return Evidence(*path, self.chatter.slack, None, None, slopes)
+        return Evidence(*path, self.chatter.slack, slow.largest, slow.tail, slopes)

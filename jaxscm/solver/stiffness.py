@@ -6,6 +6,7 @@ It also carries errors along. An error δW in a slow part W of the rates moves t
 de/dα = J e + (∂f/∂W) δW. This may be far less than ∫ δW, if the run forgets it, or far more, if it
 shifts the end of a plateau. So e is integrated beside the run. It needs a digit or two, but is as
 stiff as the run itself, which suits the Legendre method of Meyer, Balsara and Aslam (2014).
+In a differentiated run, the slope of e is the error of the slope.
 """
 
 import functools
@@ -17,8 +18,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxscm._core.precision import Scalar
+from jaxscm._core.tangents import Watch
 from jaxscm.flow.base import Flow, Slow, Y
 from jaxscm.solver.arguments import StepReport
+from jaxscm.solver.slopes import Extent, forms
 
 STEPS_PER_ITERATION = 5  # The Jacobian changes slowly.
 _MOST_STAGES = 64
@@ -67,16 +70,17 @@ class PropagatedError(NamedTuple):
     largest: Float[Array, " causes"]
     tail: Float[Array, " causes"]
     peak: Y  # The largest |y| so far.
+    in_slope: Any  # An `Extent`, if a slope is watched.
 
     @classmethod
-    def none(cls, causes: int, y: Y) -> "PropagatedError":
-        return cls(
-            jnp.zeros((causes, *y.shape)), jnp.zeros(causes), jnp.zeros(causes), jnp.zeros_like(y)
-        )
+    def none(cls, causes: int, y: Y, watch: Watch | None) -> "PropagatedError":
+        zeros = jnp.zeros(causes)
+        in_slope = None if watch is None else Extent.none(causes)
+        return cls(jnp.zeros((causes, *y.shape)), zeros, zeros, jnp.zeros_like(y), in_slope)
 
     @jax.jit
     def after(
-        self, flow: Flow, middle: tuple, step: Scalar, stiffness: Stiffness, report: StepReport
+        self, flow: Flow, watch: Watch | None, middle: tuple, step: Scalar, stiffness: Stiffness, report: StepReport
     ) -> tuple["PropagatedError", Stiffness]:
         """`middle` is the step's (t, y). The power iteration shares the Jacobian's products."""
         # s stages are stable up to step × radius = (s² + s − 2)/2.
@@ -97,26 +101,34 @@ class PropagatedError(NamedTuple):
             finite = jnp.where(jnp.isfinite(slope), slope, 0)[:-1]
             moved = last + 4 * step / (s * s + s - 2) * finite
             following = ((2 * j - 1) * moved - (j - 1) * before) / j
-            in_measure = jnp.where(j == 1, jnp.abs(shift[:-1]), in_measure)
-            return last, following, stiffness.iterated(slope[-1]), in_measure
+            in_measure = jnp.where(j == 1, shift[:-1], in_measure)
+            return last, following, stiffness.iterated(jax.lax.stop_gradient(slope[-1])), in_measure
 
         first = self.now, self.now, stiffness, self.tail
         _, end, stiffness, in_measure = jax.lax.fori_loop(1, s.astype(int) + 1, stage, first)
         now = self.now + (s * s + s - 2) / (2 * s * (s + 1)) * (end - self.now)
-        return self._at(flow, middle, now, in_measure), stiffness
+        return self._at(flow, watch, middle, now, in_measure), stiffness
 
     @jax.jit
-    def replaced(self, flow: Flow, point: tuple, now: Array) -> "PropagatedError":
+    def replaced(self, flow: Flow, watch: Watch | None, point: tuple, now: Array) -> "PropagatedError":
         """By the errors `now` at the `point` (t, y), which an implicit step has carried there."""
         t, y = point
         now = jnp.nan_to_num(now)
         shifts = jax.vmap(lambda error: jax.jvp(lambda y: flow.measure(t, y), [y], [error])[1])(now)
-        return self._at(flow, point, now, jnp.abs(shifts))
+        return self._at(flow, watch, point, now, shifts)
 
-    def _at(self, flow: Flow, middle: tuple, now: Array, in_measure: Array) -> "PropagatedError":
-        t, y = middle
+    def _at(
+        self, flow: Flow, watch: Watch | None, point: tuple, now: Array, shifts: Array
+    ) -> "PropagatedError":
+        """`shifts` are what the errors `now` do to the measure."""
+        flow, (t, y), errors, in_measure = jax.lax.stop_gradient((flow, point, now, jnp.abs(shifts)))
         measure = flow.measure(t, y)
-        in_y = (jnp.abs(now) / jnp.maximum(jnp.abs(y), 1)).reshape(len(now), -1).max(axis=1)
+        in_y = (jnp.abs(errors) / jnp.maximum(jnp.abs(y), 1)).reshape(len(now), -1).max(axis=1)
         largest = jnp.maximum(self.largest, jnp.fmax(in_y, in_measure / jnp.maximum(measure, 1)))
         tail = jnp.fmax(self.tail, in_measure / (measure + 1e3 * flow.rounding(y)))
-        return PropagatedError(now, largest, tail, jnp.maximum(self.peak, jnp.abs(y)))
+        in_slope = None
+        if watch is not None:
+            dy, d_errors, d_shifts = watch.tangent((point[1], now, shifts))
+            above_rounding = jnp.maximum(jnp.abs(d_shifts) - flow.rounding(dy), 0)
+            in_slope = self.in_slope.after(forms(flow, y, measure, d_errors, above_rounding))
+        return PropagatedError(now, largest, tail, jnp.maximum(self.peak, jnp.abs(y)), in_slope)

@@ -32,12 +32,11 @@ class Waypoints(NamedTuple):
 
     @classmethod
     def beginning(cls, t: Scalar, y: Y) -> "Waypoints":
-        t, y = jax.lax.stop_gradient((t, y))
         states = jnp.broadcast_to(y, (_SLOTS + 1, *y.shape))
         return cls(jnp.zeros((), y.dtype), jnp.full(_SLOTS + 1, t), states)
 
     def after(self, t: Scalar, y: Y, distance: Scalar) -> "Waypoints":
-        length = self.length + distance
+        length = self.length + jax.lax.stop_gradient(distance)
         fraction, k = jnp.frexp(length / _SLOTS)
         spacing = length / _SLOTS / fraction
         before, mark = (jnp.floor(x / spacing).astype(k.dtype) for x in (self.length, length))

@@ -21,6 +21,7 @@ from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm.activations.base import AbstractActivation, Activations
 from jaxscm.activations.shifted import shifted
 from jaxscm.averages import dropout
+from jaxscm.averages.grids import Mesh
 from jaxscm.averages.pair import standard_deviation
 from jaxscm.averages.quartic import contraction, planes, two_slopes
 from jaxscm.averages.quartic.base import (
@@ -115,9 +116,8 @@ class ByPlanes(abc.ABC):
         by_kind = jnp.concatenate([summed_rows(rows, same) for same, rows in kinds.items()])
         terms = by_kind[np.argsort(np.concatenate(list(kinds.values())))].T
         value = slopes * square + symmetric_from_upper(terms.sum(axis=0), K)
-        errors = symmetric_from_upper(
-            self._remainder(*jax.lax.stop_gradient((terms, F[1], G[1]))), K
-        )
+        remainder = self._remainder(terms, *jax.lax.stop_gradient((F[1], G[1])))
+        errors = symmetric_from_upper(remainder, K)
         return Estimate(alike_for_equal_units(value, network), errors)
 
     def single(self, g: Activations, C: Array, means: Scalar) -> Scalar:
@@ -129,17 +129,17 @@ class ByPlanes(abc.ABC):
 @dataclass(frozen=True)
 class SeriesI4(ByPlanes):
     order: int
-    grid: int = 0  # The resolution of the samples, if it is above `order`.
+    detail: int = 0  # As in `Mesh`.
 
-    def _grid(self, f: AbstractActivation, g: AbstractActivation) -> int:
+    def mesh(self, *activations: AbstractActivation) -> Mesh:
         # A high order means large norms, where a coarse grid aliases and `_remainder` misses that.
-        spare = 0 if len(f.kinks) or len(g.kinks) else max(self.order - 24, 0)
-        return max(self.order + spare, self.grid, f._grid, g._grid)
+        spare = 0 if any(len(g.kinks) for g in activations) else max(self.order - 24, 0)
+        return Mesh(self.order + spare, self.detail)
 
     def _expand(
         self, f: AbstractActivation, g: AbstractActivation, part: Part, std: Array, cov: Scalar
     ) -> tuple[Matrix, Any]:
-        return planes.expand_product(f, g, part, std, cov, self.order, self._grid(f, g))
+        return planes.expand_product(f, g, part, std, cov, self.order, self.mesh(f, g))
 
     def _covariances(
         self, F: PyTree, G: PyTree, A: Couplings, weights: Weights, same: bool
@@ -158,7 +158,7 @@ class SeriesI4(ByPlanes):
         return True
 
     def _pair_size(self, f: AbstractActivation, g: AbstractActivation) -> int:
-        return planes.nodes(f, g, self._grid(f, g))
+        return planes.nodes(f, g, self.mesh(f, g))
 
     def _quadruple_size(self) -> int:
         return 2 * self.order**2

@@ -153,13 +153,13 @@ def _closed_form(activations: Activations) -> ErfI4 | TwoSlopesI4 | None:
     return None
 
 
-def i4_for(method: Method, activations: Activations, grid: int = 0) -> AnyI4:
+def i4_for(method: Method, activations: Activations) -> AnyI4:
     """What computes a method that has been chosen, and whose order has been set."""
     if isinstance(method, Sobol):
         return SampledI4(method.points)
     if isinstance(method, PairSeries):
         assert method.order is not None
-        return SeriesI4(method.order, grid)
+        return SeriesI4(method.order)
     exact = _closed_form(activations)
     assert exact is not None
     return exact
@@ -168,12 +168,12 @@ def i4_for(method: Method, activations: Activations, grid: int = 0) -> AnyI4:
 def finer(term: AnyI4 | None) -> AnyI4 | None:
     """A term to check this one against, or None if it is exact."""
     if isinstance(term, SeriesI4):
-        return SeriesI4(term.order + 2 * min(max(2, term.order // 4), 24), term.grid)
+        return SeriesI4(term.order + 2 * min(max(2, term.order // 4), 24), term.detail)
     return SampledI4(4 * term.points, checks=0) if isinstance(term, SampledI4) else None
 
 
 def coarser(term: AnyI4 | None) -> AnyI4 | None:
     """A term that is right to two digits or so, and costs several times less."""
     if isinstance(term, SeriesI4):
-        return SeriesI4(min(term.order, max(term.order // 4 * 2, 8)), term.grid)
+        return SeriesI4(min(term.order, max(term.order // 4 * 2, 8)), term.detail)
     return dataclasses.replace(term, checks=0) if isinstance(term, SampledI4) else term

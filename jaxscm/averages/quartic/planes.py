@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm.activations.base import AbstractActivation
-from jaxscm.averages.grids import even_rule, reach, split_plane, split_rule
+from jaxscm.averages.grids import Mesh, even_rule, reach, split_plane, split_rule
 from jaxscm.averages.hermite import project_by_recurrence, projection, weighted_basis
 
 Matrix = Float[Array, "2 2"]
@@ -96,32 +96,32 @@ def expand_product(
     std: Float[Array, " 2"],
     covariance: Scalar,
     order: int,
-    grid: int,
+    mesh: Mesh,
 ) -> tuple[Matrix, Coefficients]:
     """The axes of some coordinates (u, v), and ⟨f g h_p(u) h_q(v)⟩ or the same of f′ g′."""
     if len(g.kinks) and not len(f.kinks):
-        axes, coefficients = expand_product(g, f, part, std[::-1], covariance, order, grid)
+        axes, coefficients = expand_product(g, f, part, std[::-1], covariance, order, mesh)
         return axes[:, ::-1], coefficients
     rule = _both_kinked if len(g.kinks) else _first_kinked if len(f.kinks) else _smooth
-    return rule(f, g, part, plane(std, covariance), order, grid)
+    return rule(f, g, part, plane(std, covariance), order, mesh)
 
 
 def _smooth(
-    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, grid: int
+    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, mesh: Mesh
 ) -> tuple[Matrix, Coefficients]:
-    z, basis = _even_basis(order, grid)
+    z, basis = _even_basis(order, mesh)
     u, v = fields.c * z[:, None], fields.s * z
     samples = _sample(f, part, fields.std[0] * (u + v)) * _sample(g, part, fields.std[1] * (u - v))
     return fields.axes, full_dot(full_dot(samples, basis.T).T, basis.T).T
 
 
 def _first_kinked(
-    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, grid: int
+    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, mesh: Mesh
 ) -> tuple[Matrix, Coefficients]:
     """u lies along the first field, so only its rule needs splitting."""
     (x, y), c, s = fields.std, fields.c, fields.s
-    v, v_basis = _even_basis(order, grid)
-    u, weights = (part.ravel() for part in _split_rule(grid, f.kinks / x))
+    v, v_basis = _even_basis(order, mesh)
+    u, weights = (part.ravel() for part in _split_rule(mesh, f.kinks / x))
     inner = _sample(g, part, y * ((c * c - s * s) * u[:, None] + 2 * c * s * v))
     u_basis = weighted_basis(u, weights * _sample(f, part, x * u), order)
     axes = product(jnp.array([[c, s], [s, -c]]), fields.axes)
@@ -129,13 +129,13 @@ def _first_kinked(
 
 
 def _both_kinked(
-    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, grid: int
+    f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, mesh: Mesh
 ) -> tuple[Matrix, Coefficients]:
     # The inner rule must cross the kinks steeply, so at ρ < 0 the two axes change places.
     opposed = fields.s > fields.c
     x, y = fields.std[0], jnp.where(opposed, -1, 1) * fields.std[1]
     c, s = jnp.where(opposed, fields.s, fields.c), jnp.where(opposed, fields.c, fields.s)
-    rule = functools.partial(_split_rule, grid)
+    rule = functools.partial(_split_rule, mesh)
     u, u_weights, v, v_weights = split_plane(f.kinks / x, g.kinks / y, c, s, rule)
     shift = s * v[:, None]
     samples = _sample(f, part, x * (c * u + shift)) * _sample(g, part, y * (c * u - shift))
@@ -144,22 +144,22 @@ def _both_kinked(
     return jnp.where(opposed, fields.axes[::-1], fields.axes), full_dot(across, along).T
 
 
-def nodes(f: AbstractActivation, g: AbstractActivation, grid: int) -> int:
+def nodes(f: AbstractActivation, g: AbstractActivation, mesh: Mesh) -> int:
     """Roughly how many numbers one pair holds in memory."""
     m, n = len(f.kinks), len(g.kinks)
-    return (m * n + 1) * (m + n + 1) * len(even_rule(grid)[0]) ** 2
+    return (m * n + 1) * (m + n + 1) * len(even_rule(*mesh)[0]) ** 2
 
 
 def _sample(g: AbstractActivation, part: Part, x: Array) -> Array:
     return g._value_and_slope(x)[part]
 
 
-def _split_rule(grid: int, breaks: Float[Array, "*batch breaks"]) -> tuple[Array, Array]:
-    return split_rule(breaks, math.ceil(0.65 * len(even_rule(grid)[0])), 0.9 * reach(grid))
+def _split_rule(mesh: Mesh, breaks: Float[Array, "*batch breaks"]) -> tuple[Array, Array]:
+    return split_rule(breaks, math.ceil(0.65 * len(even_rule(*mesh)[0])), 0.9 * reach(mesh.resolution))
 
 
-def _even_basis(order: int, grid: int) -> tuple[np.ndarray, Array]:
-    return even_rule(grid)[0], _exact_for_constants(projection(order, grid))
+def _even_basis(order: int, mesh: Mesh) -> tuple[np.ndarray, Array]:
+    return even_rule(*mesh)[0], _exact_for_constants(projection(order, *mesh))
 
 
 def _exact_for_constants(basis: Float[np.ndarray | Array, "order nodes"]) -> Array:

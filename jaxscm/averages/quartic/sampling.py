@@ -41,11 +41,10 @@ class SampledI4:
         return None
 
     def summed(self, network: Network, prepared: None) -> Estimate:
-        fixed = jax.lax.stop_gradient(network)
         samples = _normal_points(len(network.C), self.points, 1 + self.checks)
         value = self._from_sample(network, samples[0])
-        others = jax.lax.map(functools.partial(self._from_sample, fixed), samples[1:])
-        return Estimate(value, others - jax.lax.stop_gradient(value))
+        others = jax.lax.map(functools.partial(self._from_sample, network), samples[1:])
+        return Estimate(value, others - value)
 
     def _from_sample(
         self, network: Network, blocks: Float[Array | np.ndarray, "blocks L block"]

@@ -1,0 +1,193 @@
+"""Giving a function that watches its slopes (see `tangents.py`) the modes of differentiation.
+
+By a few numbers, the whole Jacobian is computed in forward mode, and each column is watched. By
+many, one direction is watched, and a rule of the function's own goes back over that run.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.flatten_util import ravel_pytree
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, PyTree
+
+from jaxscm._core.differentiation import no_tangent, split_moving
+from jaxscm._core.internals import has_forward_tangent
+from jaxscm._core.precision import full_dot
+from jaxscm._core.settings import with_default_settings
+from jaxscm._core.tangents import Watched, count_numbers, jacobian, probed
+from jaxscm._core.waiting import waiting
+
+# Up to this many numbers, forward mode runs faster than reverse mode and compiles in half the time.
+FEW = 3
+
+Function = Callable[[Any], tuple[Any, Any]]  # As `Watched`, without the watch.
+Replay = Callable[[Any, Any], Any]  # From the inputs and a tape to the same values again.
+
+
+def is_in_forward_mode(tree: PyTree) -> bool:
+    """As far as can be seen: `jit`, `vmap` and loops hide it."""
+    return any(map(has_forward_tangent, jax.tree.leaves(tree)))
+
+
+def in_any_mode(function: Watched) -> Function:
+    """Computes the whole Jacobian in forward mode, which any mode can then use, to any order."""
+    wrapped = eqx.filter_custom_jvp(lambda inputs: _batched_like(inputs, function(inputs, None)))
+
+    @wrapped.def_jvp
+    @with_default_settings
+    def rule(primals: PyTree, tangents: PyTree) -> PyTree:
+        [inputs] = primals
+        [changes] = tangents
+        (values, columns), rest = in_any_mode(_with_jacobian(function, changes))(inputs)
+        flat = ravel_pytree(changes)[0]
+        change = jax.tree.map(lambda x: full_dot(x, flat), columns)
+        return _batched_like(inputs, (values, rest)), (change, no_tangent(rest))
+
+    return wrapped
+
+
+def _with_jacobian(function: Watched, changes: PyTree) -> Watched:
+    """Only the first derivative is watched."""
+    moves = jax.tree.map(lambda _: True, changes)
+
+    def both(inputs: PyTree, _: object) -> tuple[Any, Any]:
+        values, columns, rest = jacobian(function, *split_moving(inputs, moves))
+        return (values, columns), rest
+
+    return both
+
+
+def in_forward_mode(function: Watched) -> Function:
+    """Like `in_any_mode`, but a slope along one direction of many numbers costs only that one."""
+    wrapped = eqx.filter_custom_jvp(lambda inputs: _batched_like(inputs, function(inputs, None)))
+
+    @wrapped.def_jvp
+    @with_default_settings
+    def rule(primals: PyTree, tangents: PyTree) -> PyTree:
+        [inputs] = primals
+        [changes] = tangents
+        moving, fixed = split_moving(inputs, changes)
+
+        def run(moving: PyTree) -> tuple[Any, Any]:
+            if count_numbers(moving) <= FEW:
+                return in_any_mode(function)(eqx.combine(moving, fixed))
+            return probed(function, moving, fixed)
+
+        values, change, rest = jax.jvp(run, [moving], [changes], has_aux=True)
+        return _batched_like(inputs, (values, rest)), (change, no_tangent(rest))
+
+    return wrapped
+
+
+def in_reverse_mode(function: Watched, taped: Watched, replay: Replay, few: int = FEW) -> Function:
+    """`taped` is the same function, with a tape for `replay` beside its other results.
+
+    A first derivative by `few` numbers or less, and any higher one, comes from `in_any_mode`.
+    """
+    any_mode = in_any_mode(function)
+    wrapped = eqx.filter_custom_vjp(lambda inputs: _batched_like(inputs, function(inputs, None)))
+
+    def are_few(perturbed: PyTree, inputs: PyTree) -> bool:
+        return count_numbers(eqx.filter(inputs, perturbed)) <= few
+
+    def linearized(function: Callable, perturbed: PyTree, inputs: PyTree, **options: bool) -> Any:
+        moving, fixed = eqx.partition(inputs, perturbed)
+        return jax.vjp(lambda x: function(eqx.combine(x, fixed)), moving, **options)
+
+    @wrapped.def_fwd
+    @with_default_settings
+    def record(perturbed: PyTree, inputs: PyTree) -> PyTree:
+        if are_few(perturbed, inputs):
+            values, kept, rest = linearized(any_mode, perturbed, inputs, has_aux=True)
+        else:
+            parts = eqx.partition(jax.lax.stop_gradient(inputs), perturbed)
+            values, (rest, kept) = probed(taped, *parts)
+            values = _with_derivatives_of(lambda inputs: any_mode(inputs)[0], inputs, values)
+        return _batched_like(inputs, (values, rest)), (values, kept)
+
+    @wrapped.def_bwd
+    @with_default_settings
+    def go_back(recorded: PyTree, cotangents: PyTree, perturbed: PyTree, inputs: PyTree) -> PyTree:
+        def by_jacobian(given: PyTree) -> PyTree:
+            return linearized(lambda x: any_mode(x)[0], perturbed, given[0])[1](given[1])[0]
+
+        values, kept = recorded
+        filled = jax.tree.map(
+            lambda x, given: jnp.zeros_like(x) if given is None else given, values, cotangents[0]
+        )
+        with waiting("gradient"):
+            if are_few(perturbed, inputs):
+                return kept(filled)[0]
+            point, weights = jax.lax.stop_gradient((inputs, filled))
+            gradient = linearized(lambda x: replay(x, kept), perturbed, point)[1](weights)[0]
+        return _with_derivatives_of(by_jacobian, (inputs, filled), gradient)
+
+    return lambda inputs: wrapped(_for_reverse_mode(inputs))
+
+
+def _with_derivatives_of(function: Callable, inputs: PyTree, value: PyTree) -> PyTree:
+    """`value` equals `function(inputs)`, which runs only if it is differentiated."""
+    known = eqx.filter_custom_jvp(lambda both: _batched_like(both, both[1]))
+
+    @known.def_jvp
+    @with_default_settings
+    def rule(primals: PyTree, tangents: PyTree) -> PyTree:
+        [both] = primals
+        [(changes, _)] = tangents
+        moving, fixed = split_moving(both[0], changes)
+        change = jax.jvp(lambda x: function(eqx.combine(x, fixed)), [moving], [changes])[1]
+        return known(both), change
+
+    return known((inputs, value))
+
+
+def _refuse_forward_mode(*_: object) -> NoReturn:
+    raise ValueError(
+        "Forward mode around jit, vmap or a loop needs solve(..., adjoint=diffrax.ForwardMode())."
+    )
+
+
+def _batch_only_transposed(arrays: tuple, axes: tuple) -> tuple:
+    if axes[1] is None:  # Many tangents of one value, as in `jacfwd`.
+        _refuse_forward_mode()
+    return _only_transposed.bind(*arrays), axes[0]
+
+
+# The identity on a tangent, which is given beside its value. Reverse mode transposes it away, so
+# only forward mode ever runs it.
+_only_transposed = Primitive("jaxscm_only_transposed")
+_only_transposed.def_impl(_refuse_forward_mode)
+_only_transposed.def_abstract_eval(lambda tangent, _: tangent)
+mlir.register_lowering(_only_transposed, _refuse_forward_mode)
+ad.defjvp(_only_transposed, lambda change, _, value: _only_transposed.bind(change, value), None)
+ad.primitive_transposes[_only_transposed] = lambda cotangent, *_: [cotangent, None]
+batching.primitive_batchers[_only_transposed] = _batch_only_transposed
+_for_reverse_mode = eqx.filter_custom_jvp(lambda inputs: inputs)
+
+
+@_for_reverse_mode.def_jvp
+def _mark_tangents(primals: PyTree, tangents: PyTree) -> PyTree:
+    [inputs] = primals
+    [changes] = tangents
+    return inputs, jax.tree.map(_only_transposed.bind, changes, split_moving(inputs, changes)[0])
+
+
+def _batched_like(inputs: PyTree, outputs: PyTree) -> PyTree:
+    """The same outputs, which `vmap` now batches on their first axis if it batches any input.
+
+    JAX assumes that `vmap` batches the same outputs of a function and of its derivative rule, and
+    gives wrong numbers if it does not. The `where` ties each output to all inputs; XLA removes it.
+    """
+    either = jnp.any(
+        jnp.array([jnp.any(leaf) for leaf in jax.tree.leaves(inputs) if _is_number(leaf)])
+    )
+    return jax.tree.map(lambda x: jnp.where(either, x, x), outputs)
+
+
+def _is_number(leaf: Array) -> bool:
+    return not jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
