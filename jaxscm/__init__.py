@@ -18,6 +18,7 @@ from jaxscm import (
 from jaxscm._core.disk_cache import enable_disk_cache
 from jaxscm._core.errors import (
     AccuracyWarning,
+    DerivativeWarning,
     OptimizationWarning,
     SeedWarning,
     SolveError,
@@ -37,7 +38,7 @@ from jaxscm.design.derivatives import (
     functional_derivative,
     sensitivity,
 )
-from jaxscm.design.optimize import Optimization, optimize
+from jaxscm.design.optimize import optimize
 from jaxscm.model import Scenario, State
 from jaxscm.model.pointwise import generalization_error, rates
 from jaxscm.model.spectrum import Spectrum
@@ -50,6 +51,7 @@ from jaxscm.model.state import (
 )
 from jaxscm.results.dataset import to_dataset
 from jaxscm.results.files import load, save
+from jaxscm.results.optimization import Optimization
 from jaxscm.results.result import Simulation
 from jaxscm.schedules import Schedule
 from jaxscm.simulation.simulate import simulate
@@ -60,6 +62,7 @@ __all__ = [
     "AccuracyWarning",
     "Activation",
     "Curve",
+    "DerivativeWarning",
     "FixedPoint",
     "FunctionalDerivative",
     "Optimization",

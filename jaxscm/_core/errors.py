@@ -33,12 +33,16 @@ class AccuracyWarning(UserWarning):
     """The Gaussian averages are not accurate enough for the promised accuracy."""
 
 
+class DerivativeWarning(UserWarning):
+    """A derivative that was asked for does not exist, and is NaN."""
+
+
 class SeedWarning(UserWarning):
     """The start is so nearly symmetric that rounding decides the length of a plateau."""
 
 
 class OptimizationWarning(UserWarning):
-    """An optimisation ended early, or was held back by the accuracy of the averages."""
+    """An optimisation ended early, was held back by the accuracy of the averages, or misled."""
 
 
 # Their frames lie between ours and the user's, as when `jax.grad` calls a derivative rule.
@@ -86,12 +90,13 @@ class Status(enum.IntEnum):
     BAD_INPUT = 4  # A traced value that an eager call would have refused.
     PENDING = 5  # A point that an unfinished sweep has yet to solve.
     NUMERICAL_FAILURE = 6  # A rate is NaN, or errors grew into overlaps that no vectors have.
+    NO_DERIVATIVE = 7  # Of a slope only: at some times it does not exist, and is NaN.
 
 
 # What happened, and the remedy. An eager call fills in the gaps.
 _FAILURES = {
-    Status.INACCURATE: "The averages lost accuracy: declare any kinks, or raise `resolution` or "
-    "the order of `method`. A call outside jit and vmap finds both",
+    Status.INACCURATE: "The averages lost accuracy, for the curve or for its slopes: declare any "
+    "kinks, or raise `resolution` or the order of `method`. A call outside jit and vmap finds both",
     Status.DIVERGED: "The run diverged{where}; lower eta",
     Status.MAX_STEPS: "The run used up its {steps}steps{where}; raise max_steps",
     Status.BAD_INPUT: "Bad input: NaN, a negative rate or variance, alpha out of order, or "

@@ -145,7 +145,12 @@ def _lift(function: Callable[[Array], Any]) -> tuple[Program, tuple[Array, ...]]
             raise TypeError(f"it returns {y.dtype} of shape {y.shape}, not one real number")
         return y.astype(dtype())
 
-    traced = jax.make_jaxpr(scalar)(_point())
+    jaxpr, numbers = with_numbers_as_inputs(jax.make_jaxpr(scalar)(_point()))
+    return Program(jaxpr, numbers, function), numbers
+
+
+def with_numbers_as_inputs(traced: core.ClosedJaxpr) -> tuple[core.Jaxpr, tuple[Array, ...]]:
+    """Its constants and the floats in its own equations, which become its first arguments."""
     jaxpr = traced.jaxpr
     inputs = list(jaxpr.constvars)
     numbers = list(traced.consts)
@@ -162,7 +167,7 @@ def _lift(function: Callable[[Array], Any]) -> tuple[Program, tuple[Array, ...]]
     lifted = with_arguments(jaxpr, [*inputs, *jaxpr.invars], equations)
     with jax.ensure_compile_time_eval():
         leaves = tuple(x if isinstance(x, jax.Array) else jnp.array(x) for x in numbers)
-    return Program(lifted, leaves, function), leaves
+    return lifted, leaves
 
 
 def _point() -> jax.ShapeDtypeStruct:

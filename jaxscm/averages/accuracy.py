@@ -181,7 +181,12 @@ class Errors(NamedTuple):
         causes = self.pairs, self.eta_term, self.extrapolation, self.table, self.aliasing
         return functools.reduce(jnp.maximum, causes)
 
-    def with_detail(self, grids: Scalar, order: Scalar, frequency: Scalar, weight: Scalar) -> "Errors":
+    def spoil_only_slopes(self, promise: ArrayLike) -> Any:
+        return (self.slope > SLOPE_MARGIN * promise) & (self.value <= promise)
+
+    def with_detail(
+        self, grids: Scalar, order: Scalar, frequency: Scalar, weight: Scalar
+    ) -> "Errors":
         """With the results of `errors_from_detail`, whose errors count `weight` times."""
         eta_term = jnp.maximum(self.eta_term, weight * order)
         return self._replace(eta_term=eta_term, aliasing=weight * grids, frequency=frequency)

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxscm._core.batching import in_one_kernel
 from jaxscm._core.precision import FULL, Scalar, dtype
+from jaxscm._core.settings import with_default_settings
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.shifted import Shifted
 from jaxscm.averages.closed_forms import mean_and_slopes
@@ -187,6 +188,7 @@ def _by_folding(a: list[Terms], b: list[Terms], rho: Scalar) -> list[Scalar]:
     return [power_series(x * y, rho) for x, y in zip(a, b, strict=True)]
 
 
+@jax.custom_jvp
 @jax.jit
 def power_series(terms: Float[Array, " n"], rho: Scalar) -> Scalar:
     """Σ terms[n] ρⁿ, by folding the upper half onto the lower one again and again.
@@ -201,3 +203,12 @@ def power_series(terms: Float[Array, " n"], rho: Scalar) -> Scalar:
         half = left * 2**fold
         terms = terms[:half] + rho**half * terms[half:]
     return functools.reduce(lambda total, term: term + rho * total, reversed(jnp.unstack(terms)))
+
+
+@power_series.defjvp
+@with_default_settings
+def _power_series_jvp(primals: PyTree, tangents: PyTree) -> tuple[Scalar, Scalar]:
+    """One more series, which compiles far faster than the derivative of each fold."""
+    (terms, rho), (d_terms, d_rho) = primals, tangents
+    by_rho = jnp.pad(np.arange(1, len(terms)) * terms[1:], (0, 1))
+    return power_series(terms, rho), power_series(d_terms + d_rho * by_rho, rho)

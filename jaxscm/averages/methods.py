@@ -56,12 +56,19 @@ class Scheme:
 
     def finer(self) -> "Scheme":
         """A scheme to check this one against. It integrates a custom g, so a wrong g′ shows."""
-        return replace(self, resolution=2 * self.resolution, detail=3 * self.detail // 2, by_parts=False)
+        return replace(
+            self, resolution=2 * self.resolution, detail=3 * self.detail // 2, by_parts=False
+        )
 
     def with_finer_eta_term(self) -> "Scheme | None":
         """None if there is no such term, or if it is exact."""
         term = finer(self.eta_term)
         return None if term is None else replace(self, eta_term=term)
+
+    def finer_in_every_way(self) -> "Scheme":
+        """Also without a cut or a table, of which an optimiser might take advantage."""
+        scheme = self.with_finer_eta_term() or self
+        return replace(scheme, resolution=2 * self.resolution, order=None, tables=(False, False))
 
     def with_coarser_eta_term(self) -> "Scheme":
         return replace(self, eta_term=coarser(self.eta_term))

@@ -34,6 +34,7 @@ Item = TypeVar("Item")
 # For a smooth student, ε_g may be off by this many times the promise, relative to its value.
 _TAIL = 100
 _MOST_CAUTION = 1e3
+_OWN_WIDTH = 7  # The frequencies that the normal density alone adds to a change of g.
 # A small network's run is over long before a compilation. So it takes one of very few orders, and
 # a resolution that serves all usual activations: with the series for the η² term, and without.
 _FEW_UNITS = 6
@@ -200,6 +201,8 @@ class Request:
         if not self.chooses_order or excess <= 1 or self._has_undeclared_kink():
             return term
         assert isinstance(term, SeriesI4)
+        if errors.frequency > math.sqrt(term.order) + _OWN_WIDTH:
+            excess *= excess  # Of the two series in each term, only one is falling yet.
         order = orders.next_order(self.activations, errors.variance, term.order, excess, self.shape)
         return replace(term, order=order)
 

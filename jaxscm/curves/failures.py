@@ -27,6 +27,7 @@ class FailureLog:
     """Functions traced in `with active_log(log)` report here whenever they run."""
 
     earlier: tuple[Errors, ...] = ()  # Of earlier programs. Each solve refines to remove them.
+    is_strict: bool = False  # Whether each solve is to be finer than it was asked to be.
     schemes: list[Scheme] = dataclasses.field(default_factory=list)
     worst: Any = None  # A mutable array: the largest status and errors of any solve that failed.
     by_callback: list[np.ndarray] = dataclasses.field(default_factory=list)  # Or those, instead.
@@ -42,7 +43,9 @@ class FailureLog:
     def attach(self, status: Array, errors: Errors, scheme: Scheme) -> None:
         # A term that calls the host has another digest at every trace, which is no refinement.
         self.schemes.append(dataclasses.replace(scheme, terms=""))
-        numbers = jax.lax.stop_gradient(jnp.array([status, *errors]))
+        # A rough slope is no fault of the point, so it shows in the errors alone.
+        is_usable = (status == Status.INACCURATE) & errors.spoil_only_slopes(scheme.promise)
+        numbers = jax.lax.stop_gradient(jnp.array([jnp.where(is_usable, 0, status), *errors]))
         failure = jnp.where(status == Status.SUCCESS, 0, numbers)
         if self.worst is None:
             jax.debug.callback(self.by_callback.append, failure)

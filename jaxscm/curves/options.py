@@ -14,6 +14,8 @@ from jaxscm.model import Scenario, State
 from jaxscm.model.validation import as_request
 from jaxscm.solver.options import Stepping, check_solver_and_adjoint, option
 
+_FOR_SLOPES = 10  # A slope's promise is relative, and it may end at a tenth of its largest size.
+
 
 @dataclasses.dataclass(frozen=True)
 class Options(Stepping):
@@ -29,15 +31,19 @@ class Options(Stepping):
         """The averages' part, checked."""
         return as_request(scenario, start, self.order, self.method, self.resolution)
 
-    def stepping(self, request: Request, margin: float | None) -> Stepping:
+    def stepping(
+        self, request: Request, margin: float | None, differentiated: bool = False
+    ) -> Stepping:
         """The integrator's part, checked and with its tolerances filled in."""
         check_solver_and_adjoint(self)
         max_steps = as_count("max_steps", self.max_steps, 10**8)
-        rtol, atol = self.tolerances(request, margin if self.solver is None else None)
+        if differentiated and margin is not None:
+            margin *= _FOR_SLOPES
+        rtol, atol = self._tolerances(request, margin if self.solver is None else None)
         return Stepping(rtol, atol, max_steps, self.solver, self.adjoint)
 
-    def tolerances(self, request: Request, margin: float | None) -> tuple[float, float]:
-        """rtol and atol. `margin` is from `margin_for`, or None for a differentiated run."""
+    def _tolerances(self, request: Request, margin: float | None) -> tuple[float, float]:
+        """rtol and atol. `margin` is from `margin_for`."""
         if self.rtol is None:
             rtol = _cautious_rtol(request)
             atol = rtol / 100

@@ -2,6 +2,9 @@
 
 import math
 
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
 from jaxscm._core.errors import (
     RUNAWAY,
     AccuracyWarning,
@@ -13,6 +16,7 @@ from jaxscm._core.errors import (
 )
 from jaxscm._core.inputs import concrete
 from jaxscm._core.modules import assemble, parameters
+from jaxscm._core.tangents import SLOPE_MARGIN
 from jaxscm.averages import Errors, Request, Scheme, accuracy
 from jaxscm.curves.curve import OVER_TIME, Curve
 
@@ -39,15 +43,37 @@ def reported(curve: Curve, errors: Errors, request: Request, used: Scheme, throw
         message = _failure(curve, status)
         raise SolveError(f"{message} {cause}" if rough else message, curve)
     if rough or status == Status.INACCURATE:
-        size = float(errors.worst)
-        estimate = (
-            f": its estimated error is {size:.1e}" if request.promise < size < math.inf else ""
-        )
-        warn(
-            f"This curve may be off by more than {request.promise:.0e}{estimate}. {cause}",
-            AccuracyWarning,
-        )
+        warn(f"{_doubt(errors, request.promise)}. {cause}", AccuracyWarning)
     return curve
+
+
+def _doubt(errors: Errors, promise: float) -> str:
+    if errors.spoil_only_slopes(promise):
+        return (
+            f"This curve's slopes may be off by more than {SLOPE_MARGIN * promise:.0e} of their "
+            f"size: the estimated error is {float(errors.slope):.1e}"
+        )
+    size = float(errors.value or errors.worst)
+    estimate = f": its estimated error is {size:.1e}" if promise < size < math.inf else ""
+    return f"This curve may be off by more than {promise:.0e}{estimate}"
+
+
+def slope_status(
+    status: Array, error: Array, results: list[tuple[Array, Array]], promise: ArrayLike
+) -> Int[Array, "..."]:
+    """Of the slope by each entry of a parameter, which has the `error`.
+
+    `status` is the run's, and `results` holds values, each with its slope.
+    """
+
+    def is_missing(value: Array, slope: Array) -> Array:
+        missing = jnp.isnan(slope).T & jnp.isfinite(value).T
+        return missing.T.any(axis=range(value.ndim))
+
+    lacks_derivative = jnp.any(jnp.stack([is_missing(*x) for x in results]), axis=0)
+    judged = jnp.where(error <= SLOPE_MARGIN * promise, Status.SUCCESS, Status.INACCURATE)
+    judged = jnp.where(lacks_derivative, Status.NO_DERIVATIVE, judged)
+    return jnp.where(status > Status.INACCURATE, status, judged).astype(status.dtype)
 
 
 def _checked_at_run_time(curve: Curve) -> Curve:

@@ -1,5 +1,6 @@
 """`solve`: check the input, turn it into a flow, integrate that, and label the result."""
 
+import contextlib
 import functools
 from dataclasses import replace
 from typing import Any
@@ -11,11 +12,12 @@ from jaxtyping import ArrayLike
 from jaxscm._core import inputs
 from jaxscm._core.errors import Status
 from jaxscm._core.inputs import Numbers, Verdict
+from jaxscm._core.precision import Scalar
 from jaxscm._core.settings import with_default_settings
-from jaxscm._core.tangents import SLOPE_MARGIN
 from jaxscm._core.waiting import waiting
 from jaxscm.averages import Errors, Method, Request, Scheme, accuracy
 from jaxscm.averages.refinement import is_doubtful
+from jaxscm.curves.corners import with_corners
 from jaxscm.curves.curve import Curve, labelled
 from jaxscm.curves.failures import FailureLog, active_log
 from jaxscm.curves.options import Options, as_used, margin_for
@@ -70,11 +72,10 @@ def solve(
         until: stop where ε_g falls to this value. `final` is the state there.
         throw: if False, a failed run returns the part that it reached, and `status` says why.
         progress: show what it is doing; by default on a terminal and in a notebook, if it is slow.
-        solver: an adaptive diffrax solver; by default a stabilised pair of order 6, and
-            `Dopri8` where the run is differentiated. Both hand a long run over to implicit
-            steps, which a solver of your own does not.
-        adjoint: how diffrax differentiates. `jax.jacfwd` and `jax.jvp` around a `jit` or a
-            `vmap` need `diffrax.ForwardMode()`.
+        solver: an adaptive diffrax solver. The default is a stabilised pair of order 6, which
+            hands a long run over to implicit steps, as a solver of your own does not.
+        adjoint: the mode of differentiation, by diffrax's name. `jax.jacfwd` and `jax.jvp`
+            around a `jit` or a `vmap` need `diffrax.ForwardMode()`.
 
     Raises:
         ValueError: for bad input, before anything is compiled.
@@ -92,10 +93,23 @@ def solve(
         print(curve.eps_g[-1], curve.final.R)
         ```
     """
+    options = Options(rtol, atol, max_steps, solver, adjoint, order, method, resolution)
+    return solved(scenario, start, alpha, options, until, throw, progress)[0]
+
+
+def solved(
+    scenario: Scenario,
+    start: State,
+    alpha: Numbers,
+    options: Options,
+    until: ArrayLike | None = None,
+    throw: bool = True,
+    progress: bool | None = None,
+) -> tuple[Curve, Scalar]:
+    """The curve, and the `slope_error` of its `Trajectory`."""
     problem_valid = validation.check_problem(scenario, start)
     given = {"scenario": scenario, "start": start}
     scenario, start = as_computed(scenario, start)
-    options = Options(rtol, atol, max_steps, solver, adjoint, order, method, resolution)
     request = options.request(scenario, start)
     alpha, times_valid = _as_times(alpha, scenario, start)
     until, until_valid = validation.as_error_level("until", until)
@@ -105,28 +119,36 @@ def solve(
     margin = margin_for(scenario, coordinates, until)
     stepping = options.stepping(request, margin)
     has_bar = progress is not None and inputs.as_flag("progress", progress)
-    log = active_log.value if throw else None
+    log = active_log.value
 
     first = _first_scheme(request, scenario, start, alpha, log)
+    if log and log.is_strict:
+        first = first.finer_in_every_way()
+        stepping = stepping.tighter()
     flow = NetworkFlow.of(scenario, start, first, coordinates)
     job = Job(flow, stepping, alpha, until, None if valid is True else valid, progress=has_bar)
-    if not inputs.is_top_level():
-        for_slopes = options.stepping(request, margin and SLOPE_MARGIN * margin)
+    is_traced = not inputs.is_top_level()
+    if is_traced:
+        for_slopes = options.stepping(request, margin, differentiated=True)
         job = replace(job, slope_tolerances=(for_slopes.rtol, for_slopes.atol))
-    with _waiting(progress) as shown:
+    # The solver's traces do not depend on the log, and so serve the next optimisation too.
+    with _waiting(progress) as shown, active_log(None) if log else contextlib.nullcontext():
         trajectory, used = _integrated(job, flow, request, shown)
 
-    settings = as_used(stepping, request, used)
     alpha = trajectory.over_time["times"]
+    if is_traced:
+        trajectory = with_corners(trajectory, scenario, start, alpha, throw and not log)
+    settings = as_used(stepping, request, used)
     curve = labelled(trajectory, alpha=alpha, **given, until=until, settings=settings)
     errors = Errors(**trajectory.errors)
     warn_of_lost_seed(scenario, start, curve.final)
     if has_own_activation(scenario) and inputs.concrete(curve.status) in _ENDED_WELL:
         warn_if_too_wide(scenario, curve.Q, curve.bias)
     if log:
-        log.attach(curve.status, errors, used)
-        return curve
-    return reported(curve, errors, request, used, throw)
+        log.attach(curve.status * throw, errors, used)
+    else:
+        curve = reported(curve, errors, request, used, throw)
+    return curve, trajectory.slope_error
 
 
 def _integrated(

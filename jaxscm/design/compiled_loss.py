@@ -2,7 +2,7 @@
 
 An optimiser tries points at which a run diverges or the averages are too coarse. Each evaluation
 therefore gives a `Trial` that may hold a fault; see `curves/failures.py`. If a trial with a better
-loss fails only for its accuracy, the loss is compiled again with finer averages.
+loss fails only for its accuracy or its gradient's, the loss is compiled again with finer averages.
 """
 
 import contextlib
@@ -17,9 +17,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
-from jaxscm._core.compiling import compile_in_background, when_compiled
 from jaxscm._core.errors import Status
-from jaxscm._core.precision import dtype, full_dot
+from jaxscm._core.precision import Scalar, dtype, full_dot
+from jaxscm._core.programs import SharedProgram
 from jaxscm._core.settings import with_default_settings
 from jaxscm.averages import Errors
 from jaxscm.curves.failures import FailureLog, active_log
@@ -43,6 +43,13 @@ class Trial(NamedTuple):
     loss: float
     gradient: Any
     fault: str | None
+    is_rough: bool = False  # Whether the gradient may miss its promise.
+
+    @property
+    def gradient_norm(self) -> float:
+        return math.sqrt(
+            sum(np.square(x).sum() for x in map(np.asarray, jax.tree.leaves(self.gradient)))
+        )
 
 
 class CompiledLoss:
@@ -54,9 +61,8 @@ class CompiledLoss:
         self.faults: list[str] = []
         self.held_back = False
         self._loss = loss
-        self._log = FailureLog()
         self._is_finest = False
-        self._run = _compiled(self._trace(self._log))
+        self._adopt(log := FailureLog(), self._program(log))
 
     def whole(self, params: PyTree) -> PyTree:
         return eqx.combine(params, self._fixed)
@@ -91,53 +97,74 @@ class CompiledLoss:
 
         return value
 
+    def refined(self, params: PyTree) -> float:
+        """The loss from solves that are finer in every way. It is NaN if one of them fails."""
+        if self._strict is None:
+            return self.at(params).loss
+        log, program = self._strict
+        with jax.disable_jit(False):
+            loss, _, worst = program(params)
+        return float(loss) if log.outcome(worst)[0] <= Status.INACCURATE else math.nan
+
     def _evaluate(self, params: PyTree) -> Trial:
         while True:
             loss, gradient, worst = self._run(params)
             finite = all(np.isfinite(x).all() for x in jax.tree.leaves((loss, gradient)))
             status, errors = self._log.outcome(worst)
-            if status == Status.SUCCESS:
-                return Trial(params, float(loss), gradient, None if finite else NOT_FINITE)
-            promising = finite and loss < self.best.loss
-            if not (status == Status.INACCURATE and promising and self._refine(errors)):
-                return Trial(params, float(loss), gradient, status.name)
+            is_rough = status == Status.SUCCESS and errors.slope > 0
+            is_promising = finite and float(loss) < self.best.loss
+            if (is_rough or status == Status.INACCURATE) and is_promising and self._refine(errors):
+                continue
+            fault = status.name if status else None if finite else NOT_FINITE
+            return Trial(params, float(loss), gradient, fault, is_rough)
 
     def _refine(self, errors: Errors) -> bool:
         if self._is_finest:
             return False
         log = FailureLog((*self._log.earlier, errors))
-        traced = self._trace(log)
+        program = self._program(log)
         self._is_finest = log.schemes == self._log.schemes
         if not self._is_finest:
-            self._log = log
-            self._run = _compiled(traced)
+            self._adopt(log, program)
         return not self._is_finest
 
-    def _trace(self, log: FailureLog) -> Any:
-        def scalar(params: PyTree) -> PyTree:
-            loss = self._loss(self.whole(params))
-            if not eqx.is_array_like(loss) or jnp.shape(loss) != ():
-                what = f"shape {loss.shape}" if eqx.is_array(loss) else type(loss).__name__
-                raise ValueError(f"The loss must return one number, as eps_g[-1] is; got {what}.")
-            return jnp.asarray(loss, dtype())
+    def _adopt(self, log: FailureLog, program: SharedProgram) -> None:
+        """The program for the last check compiles beside the other, and while that runs."""
+        self._log = log
+        self._run = program
+        strict = FailureLog(log.earlier, is_strict=True)
+        self._strict = (strict, self._program(strict)) if log.schemes else None
 
-        def trace(by_callback: bool) -> Any:
+    def _program(self, log: FailureLog) -> SharedProgram:
+        """It gives the loss, the gradient unless the log is strict, and what the log has heard."""
+
+        def program(by_callback: bool) -> SharedProgram:
             def logged(params: PyTree) -> PyTree:
-                with active_log(log.begun(by_callback)):
-                    return *jax.value_and_grad(scalar)(params), log.ended()
+                heard = log.begun(by_callback)
 
-            return jax.jit(logged).trace(self.first)
+                def scalar(params: PyTree) -> Scalar:
+                    with active_log(heard):
+                        return _as_scalar(self._loss(self.whole(params)))
+
+                if log.is_strict:
+                    return scalar(params), None, log.ended()
+                return *jax.value_and_grad(scalar)(params), log.ended()
+
+            return SharedProgram.of(logged, self.first)
 
         # A callback needs a CPU device, but JAX refuses a mutable array in places, such as a
         # `cond` under `vmap`. An error of the loss's own is raised by the second try.
         with contextlib.suppress(Exception):
-            return trace(by_callback=False)
+            return program(by_callback=False)
         log.schemes.clear()
-        return trace(by_callback=True)
+        return program(by_callback=True)
 
 
-def _compiled(traced: Any) -> Any:
-    return when_compiled(compile_in_background(traced.lower()))
+def _as_scalar(loss: Any) -> Scalar:
+    if not eqx.is_array_like(loss) or jnp.shape(loss) != ():
+        what = f"shape {loss.shape}" if eqx.is_array(loss) else type(loss).__name__
+        raise ValueError(f"The loss must return one number, as eps_g[-1] is; got {what}.")
+    return jnp.asarray(loss, dtype())
 
 
 def partitioned(params: PyTree) -> tuple[PyTree, PyTree]:

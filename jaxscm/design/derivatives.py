@@ -11,14 +11,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxscm._core.inputs import Numbers, as_positive, unknown
+from jaxscm._core.inputs import Numbers, as_positive, called_with, unknown
 from jaxscm._core.modules import assemble
 from jaxscm._core.precision import Scalar
 from jaxscm._core.settings import with_default_settings
@@ -26,12 +25,13 @@ from jaxscm._core.waiting import may_be_slow
 from jaxscm.activations.base import Derived
 from jaxscm.activations.families import MAX_KNOTS, Spline
 from jaxscm.activations.named import Values
-from jaxscm.averages import accuracy
-from jaxscm.averages.quartic.choice import ClosedForm
 from jaxscm.curves.curve import Curve
-from jaxscm.curves.solve import solve
+from jaxscm.curves.options import Options
+from jaxscm.curves.reporting import slope_status
+from jaxscm.curves.solve import solve, solved
 from jaxscm.model import Scenario, State
 from jaxscm.model.paths import differentiated, with_numbers
+from jaxscm.model.switching import as_computed
 from jaxscm.model.validation import as_times, check_problem, require_plain_call
 
 _ROLES = {"student": ["student"], "teacher": ["teacher"], "both": ["student", "teacher"]}
@@ -44,10 +44,14 @@ class Sensitivity(eqx.Module):
 
     Attributes:
         slopes: an array for each parameter, with time first and then the parameter's own axes.
+        errors: an estimate of each slope's error, relative to its size as in the promise.
+        status: each slope's `Status` code. Both have the parameter's own axes.
         curve: the curve itself.
     """
 
     slopes: dict[str, Float[Array, "time ..."]]
+    errors: dict[str, Float[Array, "..."]]
+    status: dict[str, Int[Array, "..."]]
     curve: Curve
 
     @property
@@ -95,14 +99,22 @@ def sensitivity(
         raise ValueError(f"wrt must be a name such as 'eta', or a list of names, got {wrt!r}.")
     numbers = differentiated(scenario, start, paths)
     as_times(alpha, start, copies=1 + sum(x.size for x in numbers.values()))
-    options["adjoint"] = options.get("adjoint") or diffrax.ForwardMode()
+    how = {name: options.pop(name) for name in ("until", "throw", "progress") if name in options}
+    chosen = dataclasses.replace(called_with(Options, options), adjoint=None)
 
-    def errors(numbers: dict[str, Array]) -> tuple[Array, Curve]:
-        curve = solve(*with_numbers(scenario, start, numbers), alpha, **options)
-        return curve.eps_g, curve
+    def results(numbers: dict[str, Array]) -> tuple[tuple[Array, Scalar], Curve]:
+        curve, slope_error = solved(*with_numbers(scenario, start, numbers), alpha, chosen, **how)
+        return (curve.eps_g, slope_error), curve
 
-    slopes, curve = jax.jacfwd(errors, has_aux=True)(numbers)
-    return Sensitivity({path: slopes[path] for path in numbers}, curve)
+    (slopes, errors), curve = jax.jacfwd(results, has_aux=True)(numbers)
+    promise = chosen.request(*as_computed(scenario, start)).promise
+    status = {
+        path: slope_status(curve.status, errors[path], [(curve.eps_g, slopes[path])], promise)
+        for path in numbers
+    }
+    return Sensitivity(
+        *({path: x[path] for path in numbers} for x in (slopes, errors, status)), curve
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -142,7 +154,7 @@ def functional_derivative(
     """δε_g/δg(x) at the last output time. Where it is negative, raising g lowers the error.
 
     Args:
-        scenario, start, alpha, options: as for `solve`. `rtol` is 1e-6 by default.
+        scenario, start, alpha, options: as for `solve`.
         of: "student", "teacher", or "both" for the same change in the two.
         objective: a function of the curve to differentiate in place of the last ε_g.
         spacing: of the points x; by default about a sixth of the fields' standard deviation.
@@ -158,19 +170,15 @@ def functional_derivative(
     last = as_times(alpha, start)[0][-1]
 
     # A plain run shows how large the fields grow, and so how far and how finely to look.
-    options = {"rtol": max(1e-6, 100 * float(jnp.finfo(last).eps))} | options
     plain = solve(scenario, start, np.linspace(start.alpha, last, 33), **options)
     std = math.sqrt(max(np.nanmax(plain.Q), plain.final.Q.max(), scenario.T.max(), 1e-30))
     spacing = spacing or float(f"{std / 6:.1g}")
-    half, grid = _extent(std, spacing)
-    settings: dict[str, Any] = {"resolution": max(grid, plain.settings.resolution)}
-    if not isinstance(plain.method, ClosedForm):
-        settings["method"] = plain.method
+    half = _extent(std, spacing)
 
     def loss(inner: Float[Array, " inner"]) -> Scalar:
         change = Spline(jnp.pad(inner, 2), half * spacing)
-        perturbed = {role: _Perturbed(getattr(scenario, role), change, grid) for role in _ROLES[of]}
-        curve = solve(scenario.replace(**perturbed), start, alpha, **options | settings)
+        perturbed = {role: _Perturbed(getattr(scenario, role), change) for role in _ROLES[of]}
+        curve = solve(scenario.replace(**perturbed), start, alpha, **options)
         return curve.eps_g[-1] if objective is None else objective(curve)
 
     # A knot's basis function is nearly a sinc, so the slope by its value is spacing × δε_g/δg.
@@ -179,26 +187,21 @@ def functional_derivative(
     return FunctionalDerivative(x, slopes / spacing, of)
 
 
-def _extent(std: float, spacing: float) -> tuple[int, int]:
-    """The knots on each side of zero, and a resolution that does not alias their spline."""
+def _extent(std: float, spacing: float) -> int:
+    """The knots on each side of zero."""
     most = MAX_KNOTS // 2 - _SPARE
     if not 2 <= (knots := math.ceil(5 * std / spacing)) <= most:
         raise ValueError(
             f"Fields here have a standard deviation of up to {std:.3g}, so spacing must be from "
             f"{5.05 * std / most:.3g} to {2.5 * std:.3g}, got {spacing:g}."
         )
-    return knots + _SPARE, accuracy.rung_from(math.ceil((std * (2.5 / spacing + 2)) ** 2))
+    return knots + _SPARE
 
 
 class _Perturbed(Derived):
     """`of` + `change`, where the change is zero and only its derivative is computed."""
 
     change: Spline
-    grid: int = eqx.field(static=True)
-
-    @property
-    def _grid(self) -> int:
-        return self.grid
 
     def _apply(self, x: Values) -> Values:
         return self._value_and_slope(x)[0]

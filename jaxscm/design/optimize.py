@@ -1,15 +1,13 @@
 """Minimising a function of learning curves with any optax optimiser."""
 
 import collections
-import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import PyTree
 
 from jaxscm._core.errors import OptimizationWarning, SolveError, warn
 from jaxscm._core.inputs import as_count, as_progress, is_traced, require_finite
@@ -17,6 +15,7 @@ from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
 from jaxscm.design.compiled_loss import FAULTS, INACCURATE, CompiledLoss, Trial, partitioned
 from jaxscm.design.optimizers import Optimizer, as_optimizer
+from jaxscm.results.optimization import Optimization
 
 if TYPE_CHECKING:
     import optax
@@ -24,33 +23,9 @@ if TYPE_CHECKING:
 MAX_STEPS = 10**6
 MAX_HISTORY_NUMBERS = 5 * 10**7
 _SHORTEST = 2.0**-30  # The least fraction of a step that is tried.
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Optimization:
-    """What `optimize` found.
-
-    Attributes:
-        params, loss: the best parameters that were met, and their loss.
-        losses: the loss at the start and after each step.
-        history: the parameters at the same points, with a leading axis on each trained leaf.
-        rejected: how many trial points were refused, by the name of their `Status`, or as
-            "NOT_FINITE" for a loss or a gradient that is NaN or infinite.
-    """
-
-    params: Any
-    loss: float
-    losses: Float[Array, " steps+1"]
-    history: Any
-    rejected: dict[str, int]
-
-    @with_default_settings
-    def __repr__(self) -> str:
-        refused = f", {sum(self.rejected.values())} trials rejected" if self.rejected else ""
-        return (
-            f"Optimization(loss {self.losses[0]:.6g} → {self.loss:.6g} in {len(self.losses) - 1} "
-            f"steps{refused}, params={self.params!r})"
-        )
+# A gradient is nil below this part of the largest one met, which is as far as it can be trusted.
+_SHRUNK = 1e-3
+_FLAT = 1e-5  # Or where a step as long as the parameters would change the loss by this part.
 
 
 @with_default_settings
@@ -64,6 +39,8 @@ def optimize(
     progress: bool | None = None,
 ) -> Optimization:
     """Minimise `loss(params)`. A step on which a solve fails is halved until it succeeds.
+
+    The result says whether it has converged, and whether finer solves confirm the gain.
 
     Args:
         loss: a function that returns one number, and that can be compiled with `jax.jit`.
@@ -111,15 +88,50 @@ def optimize(
                 shown.note = f"best loss {compiled.best.loss:.6g}"
         except KeyboardInterrupt:
             _warn(descent, "it was interrupted")
-    if compiled.held_back:
-        message = f"optimize may have stopped short: it refused points where {FAULTS[INACCURATE]}."
-        warn(message, OptimizationWarning)
-    stacked = jax.tree.map(lambda *x: jnp.asarray(np.stack(x)), *(p.params for p in descent.path))
+        shown.note = "checking the result"
+        return _result(compiled, descent.path)
+
+
+def _result(compiled: CompiledLoss, path: list[Trial]) -> Optimization:
     best = compiled.best
-    losses = jnp.asarray(np.array([trial.loss for trial in descent.path]))
-    history = compiled.whole(stacked)
-    rejected = dict(collections.Counter(compiled.faults))
-    return Optimization(compiled.whole(best.params), best.loss, losses, history, rejected)
+    refined_loss = compiled.refined(best.params)
+    gain = path[0].loss - best.loss
+    refined_gain = compiled.refined(path[0].params) - refined_loss
+    gain_survives = gain == 0 or refined_gain >= gain / 2
+    if compiled.held_back:
+        _doubt(f"may have stopped short: it refused points where {FAULTS[INACCURATE]}")
+    if best.is_rough:
+        _doubt(f"may have been misled: for the last gradient, {FAULTS[INACCURATE]}")
+    if not gain_survives:
+        _doubt(
+            f"gained {gain:.3g}, but {refined_gain:.3g} by finer solves, so it has fitted their "
+            "errors; leave out `order`, `resolution` and any loose tolerance"
+        )
+
+    stacked = jax.tree.map(
+        lambda *x: jax.device_put(np.stack(x)), *(trial.params for trial in path)
+    )
+    return Optimization(
+        params=compiled.whole(best.params),
+        loss=best.loss,
+        losses=jax.device_put(np.array([trial.loss for trial in path])),
+        history=compiled.whole(stacked),
+        rejected=dict(collections.Counter(compiled.faults)),
+        gradient_norm=best.gradient_norm,
+        converged=_has_converged(best, path),
+        refined_loss=refined_loss,
+        gain_survives=gain_survives,
+    )
+
+
+def _doubt(what: str) -> None:
+    warn(f"optimize {what}.", OptimizationWarning)
+
+
+def _has_converged(best: Trial, path: list[Trial]) -> bool:
+    has_shrunk = best.gradient_norm <= _SHRUNK * max(trial.gradient_norm for trial in path)
+    size = max(1, *(np.abs(np.asarray(x)).max(initial=0) for x in jax.tree.leaves(best.params)))
+    return bool(has_shrunk or best.gradient_norm * size <= _FLAT * abs(best.loss))
 
 
 class _Descent:
@@ -162,8 +174,8 @@ class _Descent:
 
 
 def _warn(descent: _Descent, reason: str) -> None:
-    message = f"optimize stopped after {len(descent.path) - 1} steps: {reason}."
-    warn(f"{message} The result holds the best point so far.", OptimizationWarning)
+    steps = len(descent.path) - 1
+    _doubt(f"stopped after {steps} steps: {reason}. The result holds the best point so far")
 
 
 def _check(loss: object, params: object) -> None:

@@ -31,6 +31,7 @@ from jaxscm.flow.base import Evidence, Flow, Named, Slow, SlowNear
 from jaxscm.flow.coordinates import Coordinates, Rows
 from jaxscm.flow.jacobians import Jacobian, Twins
 from jaxscm.model import EVOLVING, Scenario, State, covariance, equations, symmetric
+from jaxscm.model.corners import steadied
 from jaxscm.model.scenario import BiasLayer, SecondLayer
 from jaxscm.model.state import is_unreal
 from jaxscm.model.validation import with_tables
@@ -77,8 +78,12 @@ class NetworkFlow(Flow):
 
     def begun(self, differentiated: bool) -> tuple[Self, Scalar, Rows]:
         scheme = replace(self.scheme, differentiated=differentiated)
-        start = self.scenario._with_own_state(self.start)
-        scenario = with_tables(self.scenario, scheme)
+        scenario = self.scenario
+        start = self.start
+        if differentiated:
+            scenario, start = steadied(scenario, start)
+        start = scenario._with_own_state(start)
+        scenario = with_tables(scenario, scheme)
         flow = self.changed(
             scenario=scenario,
             start=self.coordinates.rest(start),

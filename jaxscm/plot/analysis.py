@@ -8,11 +8,11 @@ from jaxscm._core.inputs import Numbers, as_floats
 from jaxscm._core.settings import with_default_settings
 from jaxscm.analysis.stability import Convergence
 from jaxscm.design.derivatives import FunctionalDerivative, Sensitivity
-from jaxscm.design.optimize import Optimization
 from jaxscm.plot.axes import MOST_LABELLED, Axes, styled_axes, with_legend
 from jaxscm.plot.curves import mark_flaws
 from jaxscm.plot.labels import parameter_label
 from jaxscm.plot.traces import Trace
+from jaxscm.results.optimization import Optimization
 from jaxscm.results.result import require_single, rounding_floor
 
 

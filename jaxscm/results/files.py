@@ -8,10 +8,11 @@ from jaxscm._core.errors import warn
 from jaxscm._core.filenames import PathLike, as_path
 from jaxscm._core.lazy import xarray
 from jaxscm._core.settings import with_default_settings
-from jaxscm.results import equilibrium, exports, netcdf, sweep_table
+from jaxscm.results import equilibrium, exports, netcdf, optimization, sweep_table
 from jaxscm.results.atomic import replacing, writable
 from jaxscm.results.dataset import Function, from_dataset, to_dataset
 from jaxscm.results.equilibrium import Equilibrium
+from jaxscm.results.optimization import Optimization
 from jaxscm.results.result import Result
 from jaxscm.results.store import open_store
 
@@ -20,8 +21,12 @@ _TEXTS = ".tsv", ".txt", ".json", ".toml", ".xls", ".xlsx", ".npy", ".npz", ".ma
 
 
 @with_default_settings
-def save(path: PathLike, result: "Result | Function | Equilibrium | xarray.Dataset") -> None:
-    """Write a curve, a simulation, a sweep, an equilibrium, an activation or a schedule as netCDF.
+def save(
+    path: PathLike, result: "Result | Function | Equilibrium | Optimization | xarray.Dataset"
+) -> None:
+    """Write a result of `solve`, `simulate`, `sweep`, `optimize` or `equilibrium` as netCDF.
+
+    It takes an activation or a schedule too.
 
     A `path` that ends in `.csv` exports a table instead. An existing file is replaced only once
     the new one is complete, and has been read back as equal.
@@ -67,6 +72,8 @@ def _converters(result: object) -> tuple[Callable[[Any], Any], Callable[[Any], e
         return to_dataset, exports.of_result
     if isinstance(result, Function):
         return to_dataset, exports.of_function
+    if isinstance(result, Optimization):
+        return optimization.to_dataset, optimization.as_rows
     if isinstance(result, Equilibrium):
         table = equilibrium.of_point(result)
         return lambda _: sweep_table.for_file(table), lambda _: exports.of_sweep(table)
@@ -79,7 +86,7 @@ def _converters(result: object) -> tuple[Callable[[Any], Any], Callable[[Any], e
         )
     raise ValueError(
         f"Cannot save a {type(result).__name__}; give a curve, a simulation, a sweep's Dataset, an "
-        "equilibrium, or an object from jaxscm.activations or jaxscm.schedules."
+        "equilibrium, an optimisation, or an object from jaxscm.activations or jaxscm.schedules."
     )
 
 
@@ -94,6 +101,8 @@ def load(path: PathLike) -> Any:
         dataset = netcdf.read(as_path(path))
         if equilibrium.is_equilibrium(dataset):
             return equilibrium.restored(sweep_table.from_file(dataset))
+        if dataset.attrs["format"] == optimization.FORMAT:
+            return optimization.from_dataset(dataset)
         read = sweep_table.from_file if sweep_table.is_sweep(dataset) else from_dataset
         return read(dataset)
     except ValueError as error:

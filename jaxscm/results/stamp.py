@@ -16,7 +16,7 @@ FORMAT_VERSION = 2  # The one that is written. All earlier ones are read too.
 # The attributes that hold JSON, in the order in which the checksum reads them.
 _DESCRIPTIONS = (
     *("student", "teacher", "small_eta", "settings", "schedule", "activation"),
-    *("scenario", "start"),
+    *("scenario", "start", "optimization"),
 )
 
 

@@ -47,6 +47,9 @@ class Store(Chunked):
                 raise ValueError(f"{path} holds other files and no sweep; give a new folder.")
             return store
         store._require_the_same(about)
+        # An earlier version kept fewer variables, and its finished chunks stay as they are.
+        kept = about.get("variables", table.layout)
+        store.table = table._replace(layout={x: y for x, y in table.layout.items() if x in kept})
         store.chunk_size = about["chunk_size"]
         store.done = {chunk for chunk in store.missing() if store._is_intact(chunk)}
         return store
@@ -120,6 +123,10 @@ class Store(Chunked):
         }
         arrays = {str(name): x.values for name, x in template.coords.items()}
         _write_archive(path, about, arrays, replace=replace)
+
+
+def has_begun(path: PathLike | None) -> bool:
+    return isinstance(path, str | os.PathLike) and (real_path(path) / _MANIFEST).exists()
 
 
 def _about(folder: Path) -> dict[str, Any] | None:

@@ -45,8 +45,12 @@ def bytes_per_point(layout: Layout) -> int:
     return sum(math.prod(shape) * np.dtype(kind).itemsize for _, shape, kind in layout.values())
 
 
+def is_status(name: str) -> bool:
+    return name == "status" or name.startswith("slope_status_")
+
+
 def filler(name: str, status: Status) -> Any:
-    return {"status": status, "steps": 0}.get(name, np.nan)
+    return status if is_status(name) else 0 if name == "steps" else np.nan
 
 
 def blank(layout: Layout, points: int, status: Status) -> dict[str, np.ndarray]:
@@ -103,7 +107,8 @@ class Table(NamedTuple):
             name: xarray.Variable((*self.sizes, *variable.dims), arrays[name])
             for name, variable in self.layout.items()
         }
-        variables["status"].attrs.update(STATUS_FLAGS)
+        for name in filter(is_status, variables):
+            variables[name].attrs.update(STATUS_FLAGS)
         return xarray.Dataset(variables, self.template.coords, self.template.attrs)
 
 
@@ -126,8 +131,8 @@ class Chunked(abc.ABC):
                 count = len(self.points_of(chunk))
                 self._unfinished[chunk] = blank(self.table.layout, count, Status.PENDING)
             rows, own = self._unfinished[chunk], slice(*np.searchsorted(chunks, [chunk, chunk + 1]))
-            for name, values in variables.items():
-                rows[name][places[own]] = values[own]
+            for name, values in rows.items():
+                values[places[own]] = variables[name][own]
             if Status.PENDING not in rows["status"]:
                 self.write(chunk, self._unfinished.pop(chunk))
 

@@ -125,7 +125,9 @@ class StableController(eqx.Module):
             last_jump = jnp.where(jumped, jax.lax.stop_gradient(start), last_jump)
 
         moved = field, t0, t1, y0, kept, start, jnp.where(kept, y1, y0)
-        record, stiffness = record.after(Attempt(*moved, jumped, error_order, report), stiffness, slope)
+        record, stiffness = record.after(
+            Attempt(*moved, jumped, error_order, report), stiffness, slope
+        )
         step = Attempt(*jax.lax.stop_gradient(moved), jumped, error_order, report)
         if self.reach is not None and field.history is None:
             stiffness = stiffness.after(step.field.flow, step.field.inside(step.t), step.y)

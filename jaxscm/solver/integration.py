@@ -39,6 +39,7 @@ class Trajectory(NamedTuple):
     status: Int[Array, ""]
     steps: Int[Array, ""]
     is_stiff: Bool[Array, ""]  # Whether it has stopped for an implicit phase that the job lacks.
+    is_grazing: Bool[Array, ""] | None  # Whether it barely meets `until`, if it has one.
     errors: Named  # From the flow's `audit`.
     paused: Float[Array, " n"] | None  # For the next `Resumption`, if the job had one.
 
@@ -151,6 +152,15 @@ def _audited(run: _Run, last: Position) -> tuple[Bool[Array, ""], Named, Scalar]
     return failures == 0, jax.tree.map(watch.worst, errors), slope_error
 
 
+def _is_grazing(run: _Run, last: Position) -> Bool[Array, ""] | None:
+    if run.loops[0].until is None:
+        return None
+    if run.loops[0].field.watch is None:  # It matters only to slopes.
+        return jnp.array(False)
+    loops, last = jax.lax.stop_gradient((run.loops, last))
+    return jnp.any(jnp.stack([loop.grazes_target(last) for loop in loops]))
+
+
 def _finished(run: _Run, last: Position, paused: Array | None) -> Any:
     _, times, valid, loops, first = run
     out_of_steps = loops[0].is_unfinished(last)
@@ -171,7 +181,7 @@ def _finished(run: _Run, last: Position, paused: Array | None) -> Any:
     }
     status = jnp.select(list(causes.values()), list(causes), Status.SUCCESS)
     outcome = {"end": end, "status": status, "steps": last.steps, "errors": errors}
-    outcome |= {"is_stiff": is_stiff, "paused": paused}
+    outcome |= {"is_stiff": is_stiff, "is_grazing": _is_grazing(run, last), "paused": paused}
     return (*results, slope_error), (times <= end, outcome)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxscm._core.inputs import Verdict
-from jaxscm._core.precision import Scalar
+from jaxscm._core.precision import Scalar, epsilon
 from jaxscm._core.tangents import Watch
 from jaxscm.flow.base import Flow
 
@@ -35,6 +35,11 @@ class Stepping:
     max_steps: int = option(int, f"Step limit: {MAX_STEPS}.", MAX_STEPS)
     solver: Any = option(None)
     adjoint: Any = option(None)  # None picks the mode by how many numbers are differentiated.
+
+    def tighter(self) -> "Stepping":
+        """Once the tolerances are filled in."""
+        rtol = max(self.rtol / 10, min(self.rtol, 50 * epsilon()))
+        return dataclasses.replace(self, rtol=rtol, atol=self.atol / 10)
 
 
 def check_solver_and_adjoint(stepping: Stepping) -> None:

@@ -245,7 +245,11 @@ def _points(step: _Step) -> Any:
 
 
 def _carried(
-    step: _Step, resolvent: Resolvent, stages: Stages, plane: SlowPlane, errors: Float[Array, "causes *y"]
+    step: _Step,
+    resolvent: Resolvent,
+    stages: Stages,
+    plane: SlowPlane,
+    errors: Float[Array, "causes *y"],
 ) -> Float[Array, "causes *y"]:
     """Errors from the step's start to its end, with what the slow part's own errors add."""
     at_nodes = step.times, step.states(stages), jax.lax.stop_gradient(plane.values)

@@ -71,7 +71,9 @@ class RunRecord(NamedTuple):
         slope = None if field.watch is None else Extent.none()
         return cls(Chatter(zero, zero), waypoints, propagated, slope)
 
-    def after(self, step: Attempt, stiffness: Stiffness, slope: Extent | None) -> tuple["RunRecord", Stiffness]:
+    def after(
+        self, step: Attempt, stiffness: Stiffness, slope: Extent | None
+    ) -> tuple["RunRecord", Stiffness]:
         """Carrying an error along takes products with the Jacobian, which also find its radius."""
         flow = step.field.flow
         watch = step.field.watch
@@ -88,7 +90,9 @@ class RunRecord(NamedTuple):
             else:
                 length = jax.lax.stop_gradient(jnp.where(step.kept, step.t1 - step.t0, 0))
                 middle = step.field.inside(step.t0 + length / 2), (step.y0 + step.y) / 2
-                moved, stiffness = propagated.after(flow, watch, middle, length, stiffness, step.report)
+                moved, stiffness = propagated.after(
+                    flow, watch, middle, length, stiffness, step.report
+                )
             propagated = if_kept(moved, propagated)
         return RunRecord(chatter, waypoints, propagated, if_kept(slope, self.slope)), stiffness
 

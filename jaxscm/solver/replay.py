@@ -48,7 +48,7 @@ class _WayBack(NamedTuple):
 
 def replayed(loops: list[Loop], first: Position, last: Position) -> Position:
     """`last`, which a taped run has reached, with its derivatives for reverse mode."""
-    t, y, saved, last_steps = _ending((loops, first.t, first.y), first, last)
+    t, y, saved, last_steps = _ending((loops, first.t, first.y), jax.lax.stop_gradient(first), last)
     own = {phase: part._replace(last_step=last_steps[phase]) for phase, part in last.own.items()}
     return last._replace(t=t, y=y, outputs=last.outputs._replace(saved=saved), own=own)
 

@@ -71,5 +71,7 @@ def judged(
     # A slope of the measure is no more accurate than the measure, relatively.
     allowed = _MEASURE * rtol * measure
     in_measure = jnp.abs(shift) / (allowed + noise)
-    in_its_slope = jnp.abs(d_shift) / (allowed * in_logarithm + _MEASURE * rtol * slope.now[1] + d_noise)
+    in_its_slope = jnp.abs(d_shift) / (
+        allowed * in_logarithm + _MEASURE * rtol * slope.now[1] + d_noise
+    )
     return jnp.max(jnp.stack([in_y, in_measure, in_its_slope])), slope

@@ -80,7 +80,13 @@ class PropagatedError(NamedTuple):
 
     @jax.jit
     def after(
-        self, flow: Flow, watch: Watch | None, middle: tuple, step: Scalar, stiffness: Stiffness, report: StepReport
+        self,
+        flow: Flow,
+        watch: Watch | None,
+        middle: tuple,
+        step: Scalar,
+        stiffness: Stiffness,
+        report: StepReport,
     ) -> tuple["PropagatedError", Stiffness]:
         """`middle` is the step's (t, y). The power iteration shares the Jacobian's products."""
         # s stages are stable up to step × radius = (s² + s − 2)/2.
@@ -110,7 +116,9 @@ class PropagatedError(NamedTuple):
         return self._at(flow, watch, middle, now, in_measure), stiffness
 
     @jax.jit
-    def replaced(self, flow: Flow, watch: Watch | None, point: tuple, now: Array) -> "PropagatedError":
+    def replaced(
+        self, flow: Flow, watch: Watch | None, point: tuple, now: Array
+    ) -> "PropagatedError":
         """By the errors `now` at the `point` (t, y), which an implicit step has carried there."""
         t, y = point
         now = jnp.nan_to_num(now)
@@ -121,7 +129,9 @@ class PropagatedError(NamedTuple):
         self, flow: Flow, watch: Watch | None, point: tuple, now: Array, shifts: Array
     ) -> "PropagatedError":
         """`shifts` are what the errors `now` do to the measure."""
-        flow, (t, y), errors, in_measure = jax.lax.stop_gradient((flow, point, now, jnp.abs(shifts)))
+        flow, (t, y), errors, in_measure = jax.lax.stop_gradient(
+            (flow, point, now, jnp.abs(shifts))
+        )
         measure = flow.measure(t, y)
         in_y = (jnp.abs(errors) / jnp.maximum(jnp.abs(y), 1)).reshape(len(now), -1).max(axis=1)
         largest = jnp.maximum(self.largest, jnp.fmax(in_y, in_measure / jnp.maximum(measure, 1)))

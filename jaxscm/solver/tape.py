@@ -37,7 +37,9 @@ class Tape(NamedTuple):
         shape = next(shape for shape in shapes if math.prod(shape) <= room)
         ends = jnp.zeros(max_steps)
         crossings = jnp.zeros(max_steps, bool)
-        return cls(jnp.zeros((), int), ends, crossings, jnp.full(shape, -1), jnp.zeros((*shape, size)))
+        return cls(
+            jnp.zeros((), int), ends, crossings, jnp.full(shape, -1), jnp.zeros((*shape, size))
+        )
 
     def buffers(self) -> tuple[Any, ...]:
         return self.ends, self.crossings, self.states

@@ -40,6 +40,16 @@ def _may_be_missed(excess: Float[Array, " n"], noise: Scalar) -> Bool[Array, ""]
     return doubtful & (jnp.ptp(excess) > noise)
 
 
+def is_grazing(excess: Callable[[Scalar], Scalar], t: Scalar, doubt: Scalar) -> Bool[Array, ""]:
+    """Whether a function that is zero at t turns or levels off before it is below −`doubt`."""
+
+    def slope(t: Scalar) -> Scalar:
+        return jax.jvp(excess, [t], [jnp.ones_like(t)])[1]
+
+    first, second = jax.jvp(slope, [t], [jnp.ones_like(t)])
+    return first * first < doubt * second
+
+
 def first_root(function: Callable[[Scalar], Scalar], first: Scalar, last: Scalar) -> Scalar:
     """Of a function that falls through zero once. Newton's steps give it its derivatives."""
 

@@ -12,14 +12,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Int
 
 from jaxscm._core.background import wait_for
 from jaxscm._core.compiling import Jitted
+from jaxscm._core.differentiation import no_tangent
 from jaxscm._core.inputs import all_of
-from jaxscm._core.precision import Scalar
+from jaxscm._core.precision import Scalar, dtype
+from jaxscm._core.tangents import Watch, count_numbers, jacobian
 from jaxscm.averages import Errors
+from jaxscm.curves.corners import with_corners
 from jaxscm.curves.curve import labelled
+from jaxscm.curves.reporting import slope_status
 from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State, equations
 from jaxscm.model.paths import with_numbers
@@ -37,6 +42,7 @@ class Solved(NamedTuple):
     variables: dict[str, Any]
     final: State
     errors: Errors
+    slope_error: Scalar
     is_stiff: Array
     paused: Array | None
 
@@ -67,7 +73,9 @@ def _varied(job: Job, changes: dict[str, Array], is_wanted: Any, outputs: Output
 
 def _measured(outputs: Outputs, job: Job, trajectory: Trajectory, target: Scalar | None) -> Solved:
     assert isinstance(job.flow, NetworkFlow)
-    scenario = job.flow.scenario
+    scenario, start = _problem(job)
+    if job.is_differentiated:
+        trajectory = with_corners(trajectory, scenario, start, job.times, may_call_host=False)
     curve = labelled(trajectory, alpha=job.times, until=job.until)
     last = curve.eps_g[-1]
     if job.until is not None:
@@ -75,26 +83,41 @@ def _measured(outputs: Outputs, job: Job, trajectory: Trajectory, target: Scalar
         last = equations.eps_g(scenario, averages, curve.final)
     variables = outputs.measure(curve, last, target)
     errors = Errors(**trajectory.errors)
-    return Solved(variables, curve.final, errors, trajectory.is_stiff, trajectory.paused)
+    return Solved(
+        variables,
+        curve.final,
+        errors,
+        trajectory.slope_error,
+        trajectory.is_stiff,
+        trajectory.paused,
+    )
 
 
-def _with_slopes(
-    outputs: Outputs, solve: Callable[[dict[str, Array]], Solved], example: tuple[Scenario, State]
-) -> Solved:
-    """`solve` takes the changes of `_varied`, for one point or for all alike."""
-    changes = jax.tree.map(jnp.zeros_like, outputs.numbers(*example))
+def _with_slopes(outputs: Outputs, solve: Callable[..., Solved], example: Job) -> Solved:
+    """`solve` takes the changes of `_varied`, for one point or for all alike, and a `Watch`."""
+    changes = jax.tree.map(jnp.zeros_like, outputs.numbers(*_problem(example)))
     if not changes:
-        return solve({})
+        return solve({}, None)
 
-    def smooth(changes: dict[str, Array]) -> tuple[dict[str, Array], Solved]:
-        solved = solve(changes)
-        return {name: solved.variables[name] for name in outputs.with_slopes}, solved
+    def smooth(changes: dict[str, Array], watch: Watch | None) -> tuple[Any, Solved]:
+        solved = solve(changes, watch)
+        values = {name: solved.variables[name] for name in outputs.with_slopes}
+        return (values, solved.slope_error), solved
 
-    slopes, solved = jax.jacfwd(smooth, has_aux=True)(changes)
-    for name, by_path in slopes.items():
-        unknown = jnp.isnan(solved.variables[name]).T
-        for path, slope in by_path.items():
+    (values, _), columns, solved = jacobian(smooth, changes, no_tangent(changes))
+    places = ravel_pytree(changes)[1](jnp.arange(count_numbers(changes), dtype=dtype()))
+    assert isinstance(example.flow, NetworkFlow)
+    status = solved.variables["status"]
+    judge = functools.partial(slope_status, promise=example.flow.scheme.promise)
+    for path, place in places.items():
+        slopes, error = jax.tree.map(lambda x, place=place: x[..., place.astype(int)], columns)
+        for name, slope in slopes.items():
+            unknown = jnp.isnan(values[name]).T
             solved.variables[slope_name(name, path)] = jnp.where(unknown, jnp.nan, slope.T).T
+        results = [(values[name], slopes[name]) for name in values]
+        solved.variables[f"slope_error_{path}"] = error
+        judged = jax.vmap(judge) if status.ndim else judge
+        solved.variables[f"slope_status_{path}"] = judged(status, error, results)
     return solved
 
 
@@ -105,15 +128,19 @@ def _solve_batch(kernel: Kernel, job: Job, target: Scalar | None, count: Int[Arr
     if lanes is None:
         return _in_turn(outputs, job, target, wanted)
 
-    def solve(changes: dict[str, Array]) -> Solved:
+    def solve(changes: dict[str, Array], watch: Watch | None) -> Solved:
         def one(problem: tuple[Scenario, State], is_wanted: Array) -> Job:
-            return _varied(_with_problem(job, *problem), changes, is_wanted, outputs)
+            return _varied(_with_problem(job, *problem), changes, is_wanted, outputs).watched_by(
+                watch
+            )
 
         jobs = jax.vmap(one)(_problem(job), wanted)
         trajectories = integrate_in_lanes(jobs, lanes)
         return jax.vmap(functools.partial(_measured, outputs, target=target))(jobs, trajectories)
 
-    return _with_slopes(outputs, solve, jax.tree.map(lambda x: x[0], _problem(job)))
+    return _with_slopes(
+        outputs, solve, _with_problem(job, *jax.tree.map(lambda x: x[0], _problem(job)))
+    )
 
 
 def _in_turn(outputs: Outputs, job: Job, target: Scalar | None, wanted: Array) -> Solved:
@@ -123,11 +150,11 @@ def _in_turn(outputs: Outputs, job: Job, target: Scalar | None, wanted: Array) -
         if job.resumption:
             point = replace(point, resumption=job.resumption._replace(state=paused))
 
-        def solve(changes: dict[str, Array]) -> Solved:
-            varied = _varied(point, changes, True, outputs)
+        def solve(changes: dict[str, Array], watch: Watch | None) -> Solved:
+            varied = _varied(point, changes, True, outputs).watched_by(watch)
             return _measured(outputs, varied, integrate(varied), target)
 
-        return _with_slopes(outputs, solve, (scenario, start))
+        return _with_slopes(outputs, solve, point)
 
     rows = *_problem(job), job.resumption.state if job.resumption else None
     solve = jax.jit(one)

@@ -76,6 +76,9 @@ class Outputs:
                 dims, shape, real = kept[name]
                 dims, shape = (*dims, *dims_of(path, number.ndim)), (*shape, *number.shape)
                 kept[slope_name(name, path)] = Variable(dims, shape, real)
+            own = dims_of(path, number.ndim), number.shape
+            kept[f"slope_error_{path}"] = Variable(*own, always["truncation_error"].dtype)
+            kept[f"slope_status_{path}"] = Variable(*own, always["status"].dtype)
         return kept | always
 
     def numbers(self, scenario: Scenario, start: State) -> dict[str, Array]:

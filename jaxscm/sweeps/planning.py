@@ -8,7 +8,6 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import diffrax
 import numpy as np
 
 from jaxscm._core.inputs import unknown
@@ -84,7 +83,7 @@ def plan_structure(
     # The scheme is a guess from three points. Any point for which it is too coarse is solved again.
     largest = np.maximum(samples.start.Q.max(axis=(1, 2)), samples.scenario.T.max(axis=(1, 2)))
     largest = np.nan_to_num(largest, posinf=0)
-    variance = float(largest.max() if outputs.wrt else np.median(largest))  # Slopes are unchecked.
+    variance = float(np.median(largest))
     three = [samples.at(n) for n in {0, len(spread) // 2, -1}]
     asked = [_request(*problem, outputs, options) for problem in three]
     shared = len(points) <= _FEW_POINTS
@@ -96,9 +95,8 @@ def plan_structure(
 
     varied = [path.partition(".")[0] for path in (*(x.key for x in grid.columns), *outputs.wrt)]
     coordinates = Coordinates.of(scenario, start, varied)
-    adjoint = diffrax.ForwardMode() if outputs.wrt else None
-    margin = None if outputs.wrt else margin_for(scenario, coordinates, until)
-    stepping = dataclasses.replace(options.stepping(request, margin), adjoint=adjoint)
+    margin = margin_for(scenario, coordinates, until)
+    stepping = options.stepping(request, margin, differentiated=bool(outputs.wrt))
     layout = outputs.layout(scenario, start, len(alpha))
     tabulated = validation.with_tables(scenario, first)
     flow = NetworkFlow.of(tabulated, start, first, coordinates)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxscm._core.errors import AccuracyWarning, SolveError, Status, warn
+from jaxscm._core.errors import AccuracyWarning, DerivativeWarning, SolveError, Status, warn
 from jaxscm._core.filenames import PathLike
 from jaxscm._core.inputs import Numbers, as_count, as_flag, as_progress
 from jaxscm._core.lazy import xarray
@@ -16,17 +16,18 @@ from jaxscm._core.precision import dtype
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
 from jaxscm.averages import as_method, to_text
+from jaxscm.averages.quartic.choice import Sobol, TooWide
 from jaxscm.curves.options import Options
 from jaxscm.model import Scenario, State, validation
-from jaxscm.results.store import Store
-from jaxscm.results.sweep_table import Chunked, InMemory, Table, widest
+from jaxscm.results.store import Store, has_begun
+from jaxscm.results.sweep_table import Chunked, InMemory, Table, is_status, widest
 from jaxscm.solver.driver import padded
 from jaxscm.sweeps.chunk import Chunk, Recipe, Task
 from jaxscm.sweeps.description import empty_dataset
 from jaxscm.sweeps.grid import MAX_POINTS, Grid, Points, as_axes
 from jaxscm.sweeps.identity import identity
 from jaxscm.sweeps.outputs import as_names, as_outputs
-from jaxscm.sweeps.planning import as_options, default_chunk_size, plan_structure
+from jaxscm.sweeps.planning import StructurePlan, as_options, default_chunk_size, plan_structure
 from jaxscm.sweeps.starts import with_drawn_starts
 from jaxscm.sweeps.workers import Workers
 
@@ -67,7 +68,8 @@ def sweep(
         keep: the variables to return: any of eps_g, Q, R, v and extra, which are the default, and
             of final_error, time_to_error, final_Q, final_R, final_v and final_extra.
         target: the ε_g for time_to_error. With `until` in its place, each run ends there.
-        wrt: parameters as for `sensitivity`, to get slopes such as d_eps_g_d_eta.
+        wrt: parameters as for `sensitivity`, to get slopes such as d_eps_g_d_eta. Each
+            has its `slope_error_eta` and its `slope_status_eta`.
         chunk_size: the most points in one piece of work; by default fitted to the device.
         throw: raise `SolveError` at the end if a point failed. Its `curve` is the Dataset.
         progress: show a progress bar; by default on a terminal and in a notebook.
@@ -108,8 +110,17 @@ def sweep(
     grid = Grid(scenario, start, axes, as_names("wrt", wrt or ()))
     examples = (grid.problem(grid.points_of(n)[0]) for n in range(grid.structures))
     outputs = as_outputs(keep, wrt, **levels, examples=examples)
-    structures = range(grid.structures)
-    plans = [plan_structure(grid, n, alpha, outputs, chosen, levels["until"]) for n in structures]
+
+    def plan(structure: int, options: Options = chosen) -> StructurePlan:
+        try:
+            return plan_structure(grid, structure, alpha, outputs, options, levels["until"])
+        except TooWide:
+            if not has_begun(store):
+                raise
+        # The version that began this store sampled by default, so its other points are sampled.
+        return plan(structure, dataclasses.replace(options, method=Sobol()))
+
+    plans = [*map(plan, range(grid.structures))]
     _require_a_possible_point(grid, alpha)
 
     layout = widest(each.layout for each in plans)
@@ -202,10 +213,20 @@ def _report(table: "xarray.Dataset", grid: Grid, alpha: np.ndarray, throw: bool)
     bad = status == Status.BAD_INPUT
     if bad.any():
         warn(f"BAD_INPUT for {which(bad)}: {_fault(grid, int(bad.argmax()), alpha)}", UserWarning)
+    slopes = [name for name in table.data_vars if name != "status" and is_status(str(name))]
+    for name in slopes:
+        missing = (table[name].values == Status.NO_DERIVATIVE).reshape(len(grid), -1).any(axis=1)
+        if missing.any():
+            warn(
+                f"{name} is NO_DERIVATIVE for {which(missing)}, so some slopes are NaN. "
+                "`sensitivity` at one of them names the case.",
+                DerivativeWarning,
+            )
     rough = status == Status.INACCURATE
     if rough.any():
+        what = "curves or their slopes" if slopes else "curves"
         warn(
-            f"The curves are INACCURATE for {which(rough)}. Solving one of them alone says by how "
+            f"The {what} are INACCURATE for {which(rough)}. Solving one of them alone says by how "
             "much, and names the cause.",
             AccuracyWarning,
         )

@@ -14,8 +14,12 @@ from jaxscm.averages.quartic.sampling import SampledI4
 
 MAX_ORDER = 192
 MAX_SAMPLED_NUMBERS = 2**23
-# The largest K + M for each method. Past it, the term is sampled.
+# The largest K + M for each method. Sampling goes further, but only if it is asked for.
 _WIDTHS = {ErfI4: 128, TwoSlopesI4: 64, SeriesI4: 64}
+
+
+class TooWide(ValueError):
+    """No accurate method runs at this width, and the user has chosen none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,15 +107,15 @@ def to_text(method: Method) -> str:
 def choose(
     method: Method | None, students: Activations, teachers: Activations, units: int
 ) -> Method:
-    """The most accurate method that runs at this width, or the given one if it can run."""
+    """The most accurate method, or the given one, if it can run at this width."""
     exact = _closed_form([*students, *teachers])
     if method is None:
-        if exact is not None and units <= _WIDTHS[type(exact)]:
-            method = ClosedForm()
-        else:
-            # A kink needs so high an order that half the width is all that is worth the wait.
-            kinked = any(len(g.kinks) for g in students)
-            method = PairSeries() if units <= _WIDTHS[SeriesI4] / (1 + kinked) else Sobol()
+        method = PairSeries() if exact is None else ClosedForm()
+        if units > (limit := _WIDTHS[SeriesI4 if exact is None else type(exact)]):
+            raise TooWide(
+                f"K + M = {units} is past the limit of {limit} for an accurate η² term; leave it "
+                "out with small_eta=True, or use Sobol, which may be off by 0.1."
+            )
     if isinstance(method, Sobol):
         if not 4 * units <= method.points <= MAX_SAMPLED_NUMBERS // units:
             raise ValueError(
@@ -125,8 +129,8 @@ def choose(
     limit = _WIDTHS[type(exact) if exact and isinstance(method, ClosedForm) else SeriesI4]
     if units > limit:
         raise ValueError(
-            f"K + M = {units} is past the limit of {limit} for {type(method).__name__}; leave "
-            "method out, or use Sobol."
+            f"K + M = {units} is past the limit of {limit} for {type(method).__name__}; use "
+            "a narrower network, or use Sobol."
         )
     if isinstance(method, ClosedForm):
         return method

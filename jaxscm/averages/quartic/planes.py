@@ -155,7 +155,9 @@ def _sample(g: AbstractActivation, part: Part, x: Array) -> Array:
 
 
 def _split_rule(mesh: Mesh, breaks: Float[Array, "*batch breaks"]) -> tuple[Array, Array]:
-    return split_rule(breaks, math.ceil(0.65 * len(even_rule(*mesh)[0])), 0.9 * reach(mesh.resolution))
+    return split_rule(
+        breaks, math.ceil(0.65 * len(even_rule(*mesh)[0])), 0.9 * reach(mesh.resolution)
+    )
 
 
 def _even_basis(order: int, mesh: Mesh) -> tuple[np.ndarray, Array]:
