@@ -38,7 +38,7 @@ class Jitted:
     def __init__(
         self, function: Callable, static: int = 0, one_kernel: bool = False, on_disk: bool = False
     ) -> None:
-        self._function, self._static = function, static
+        self.inlined, self._static = function, static
         self._one_kernel, self._keeps_trace = one_kernel, on_disk
         self._nested = jax.jit(function, static_argnums=range(static))
 
@@ -58,9 +58,9 @@ class Jitted:
     def _lower(self, static: tuple[Any, ...], structure: Any, leaves: list[Any]) -> Any:
         def flat(*leaves: Any) -> Any:
             with in_one_kernel(self._one_kernel):
-                return self._function(*static, *structure.unflatten(leaves))
+                return self.inlined(*static, *structure.unflatten(leaves))
 
-        flat.__name__ = self._function.__name__
+        flat.__name__ = self.inlined.__name__
         program = jax.jit(flat)
         with _no_garbage_collection():
             if self._keeps_trace:

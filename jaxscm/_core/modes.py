@@ -15,7 +15,9 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
+from jaxscm._core.compiling import Jitted
 from jaxscm._core.differentiation import no_tangent, split_moving
+from jaxscm._core.inputs import all_concrete, is_traced
 from jaxscm._core.internals import has_forward_tangent
 from jaxscm._core.precision import full_dot
 from jaxscm._core.settings import with_default_settings
@@ -27,6 +29,23 @@ FEW = 3
 
 Function = Callable[[Any], tuple[Any, Any]]  # As `Watched`, without the watch.
 Replay = Callable[[Any, Any], Any]  # From the inputs and a tape to the same values again.
+
+
+def _pulled_back(replay: Replay, moving: PyTree, fixed: PyTree, tape: Any, weights: Any) -> PyTree:
+    return jax.vjp(lambda x: replay(eqx.combine(x, fixed), tape), moving)[1](weights)[0]
+
+
+_JACOBIAN = Jitted(jacobian, static=1)
+_PROBED = Jitted(probed, static=1)
+_PULLED_BACK = Jitted(_pulled_back, static=1)
+
+
+def _compiled(program: Jitted, function: Callable, *arguments: Any) -> Any:
+    """A rule that plain `grad` calls has plain numbers, so its program can be ours alone."""
+    if is_traced(arguments):
+        return program.inlined(function, *arguments)
+    with jax.core.eval_context():
+        return program(function, *arguments)
 
 
 def is_in_forward_mode(tree: PyTree) -> bool:
@@ -56,7 +75,7 @@ def _with_jacobian(function: Watched, changes: PyTree) -> Watched:
     moves = jax.tree.map(lambda _: True, changes)
 
     def both(inputs: PyTree, _: object) -> tuple[Any, Any]:
-        values, columns, rest = jacobian(function, *split_moving(inputs, moves))
+        values, columns, rest = _compiled(_JACOBIAN, function, *split_moving(inputs, moves))
         return (values, columns), rest
 
     return both
@@ -106,7 +125,7 @@ def in_reverse_mode(function: Watched, taped: Watched, replay: Replay, few: int 
             values, kept, rest = linearized(any_mode, perturbed, inputs, has_aux=True)
         else:
             parts = eqx.partition(jax.lax.stop_gradient(inputs), perturbed)
-            values, (rest, kept) = probed(taped, *parts)
+            values, (rest, kept) = _compiled(_PROBED, taped, *parts)
             values = _with_derivatives_of(lambda inputs: any_mode(inputs)[0], inputs, values)
         return _batched_like(inputs, (values, rest)), (values, kept)
 
@@ -124,7 +143,8 @@ def in_reverse_mode(function: Watched, taped: Watched, replay: Replay, few: int 
             if are_few(perturbed, inputs):
                 return kept(filled)[0]
             point, weights = jax.lax.stop_gradient((inputs, filled))
-            gradient = linearized(lambda x: replay(x, kept), perturbed, point)[1](weights)[0]
+            parts = eqx.partition(point, perturbed)
+            gradient = _compiled(_PULLED_BACK, replay, *parts, kept, weights)
         return _with_derivatives_of(by_jacobian, (inputs, filled), gradient)
 
     return lambda inputs: wrapped(_for_reverse_mode(inputs))
@@ -183,6 +203,8 @@ def _batched_like(inputs: PyTree, outputs: PyTree) -> PyTree:
     JAX assumes that `vmap` batches the same outputs of a function and of its derivative rule, and
     gives wrong numbers if it does not. The `where` ties each output to all inputs; XLA removes it.
     """
+    if all_concrete([*filter(_is_number, jax.tree.leaves(inputs))]) is not None:
+        return outputs
     either = jnp.any(
         jnp.array([jnp.any(leaf) for leaf in jax.tree.leaves(inputs) if _is_number(leaf)])
     )

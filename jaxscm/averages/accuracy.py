@@ -171,7 +171,7 @@ class Errors(NamedTuple):
     tail: Any = 0.0  # The error of ε_g through I4, relative to ε_g.
     table: Any = 0.0  # Through reading an activation from a table.
     aliasing: Any = 0.0  # Through sampling an activation's change too coarsely.
-    frequency: Any = 0.0  # Not an error: what the grids should resolve of that change.
+    detail: Any = 0.0  # Not an error: the `detail` of a scheme that would sample it well.
     slope: Any = 0.0  # The worst of a slope alone, relative to its size.
     value: Any = 0.0  # Beside a slope: the worst of the value alone.
 
@@ -184,20 +184,13 @@ class Errors(NamedTuple):
     def spoil_only_slopes(self, promise: ArrayLike) -> Any:
         return (self.slope > SLOPE_MARGIN * promise) & (self.value <= promise)
 
-    def with_detail(
-        self, grids: Scalar, order: Scalar, frequency: Scalar, weight: Scalar
-    ) -> "Errors":
-        """With the results of `errors_from_detail`, whose errors count `weight` times."""
-        eta_term = jnp.maximum(self.eta_term, weight * order)
-        return self._replace(eta_term=eta_term, aliasing=weight * grids, frequency=frequency)
-
     def joined(self, of_slope: "Errors") -> "Errors":
         """With a slope's errors, on the scale of the same promise. So the same remedies serve."""
         causes = {
             name: jnp.maximum(getattr(self, name), getattr(of_slope, name) / SLOPE_MARGIN)
             for name in ("pairs", "eta_term", "extrapolation", "aliasing")
         }
-        own = {"frequency": of_slope.frequency, "slope": of_slope.worst, "value": self.worst}
+        own = {"detail": of_slope.detail, "slope": of_slope.worst, "value": self.worst}
         return self._replace(**causes | own)
 
 

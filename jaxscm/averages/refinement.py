@@ -34,7 +34,6 @@ Item = TypeVar("Item")
 # For a smooth student, ε_g may be off by this many times the promise, relative to its value.
 _TAIL = 100
 _MOST_CAUTION = 1e3
-_OWN_WIDTH = 7  # The frequencies that the normal density alone adds to a change of g.
 # A small network's run is over long before a compilation. So it takes one of very few orders, and
 # a resolution that serves all usual activations: with the series for the η² term, and without.
 _FEW_UNITS = 6
@@ -96,27 +95,26 @@ class Request:
         `amplification` is the error of the result over that of the η² term.
         """
         method = self.method
-        frequency = self._first_detail(variance)
         if self.chooses_order:
             aim = self.promise / amplification / (10 if traced else 1)
             method = PairSeries(orders.first_order(self.activations, variance, aim, self.shape))
-        if traced and variance is not None:
-            variance *= 2  # There is no second try, and a student may outgrow its teacher.
+        # Without a second try, a student must have room to outgrow its teacher.
+        largest = 2 * variance if traced and variance is not None else variance
         term = None if method is None else i4_for(method, self.activations)
-        resolution = self.resolution or self._resolution_for(variance)
+        resolution = self.resolution or self._resolution_for(largest)
         room = 0 if self.order is None else max(32, 1 << (self.order - 1).bit_length())
         scheme = Scheme(resolution, self.order, room, True, term, self.promise, terms=self.terms)
-        scheme = scheme.with_detail(frequency)
+        scheme = scheme.with_detail(self._first_detail(variance, scheme))
         return replace(scheme, caution=UNCHECKED_CAUTION) if traced else scheme
 
-    def _first_detail(self, variance: float | None) -> int:
+    def _first_detail(self, variance: float | None, scheme: Scheme) -> int:
         if not (self.varies_activations or is_traced(self.activations)):
             return 0
         if accuracy.is_exact(self.activations) and not isinstance(self.method, PairSeries):
             return 0
         # Where there is no second try, `resolution` is the way to ask for finer grids.
         asked = 0 if self.resolution is None else math.ceil(math.sqrt(self.resolution)) + 3
-        return max(asked, detail.first_detail(self.activations, variance, self.promise))
+        return max(asked, detail.first_detail(self.activations, variance, scheme))
 
     def shared_scheme(self, least: Scheme, variance: float | None) -> Scheme:
         """As fine as `least`, and such that other activations can use the same program.
@@ -138,7 +136,8 @@ class Request:
         return scheme if variance is None else self._coarsely_chosen(scheme)
 
     def _coarsely_chosen(self, scheme: Scheme) -> Scheme:
-        if not (scheme.tables[0] and self._is_narrow):
+        is_plain_grad = is_traced(self.activations) and all_concrete(self.activations) is not None
+        if not (self._is_narrow and (scheme.tables[0] or is_plain_grad)):
             return scheme
         term, least = scheme.eta_term, _COMMON_RESOLUTION_ALONE
         if isinstance(term, SeriesI4):
@@ -154,8 +153,7 @@ class Request:
         if errors.table > self.promise and any(tried.tables):
             return replace(tried, tables=(False, False))  # The other errors may be the table's.
         if errors.aliasing > self.promise:  # They may be the aliasing's too.
-            needed = detail.rung_for(self.activations, max(errors.frequency, 1.2 * tried.detail))
-            return tried.with_detail(max(needed, tried.detail))
+            return tried.with_detail(max(int(errors.detail), tried.detail))
         caution = tried.caution
         if self.promise < errors.extrapolation < math.inf:
             factor = min(caution * 5 * errors.extrapolation / self.promise, _MOST_CAUTION)
@@ -201,7 +199,7 @@ class Request:
         if not self.chooses_order or excess <= 1 or self._has_undeclared_kink():
             return term
         assert isinstance(term, SeriesI4)
-        if errors.frequency > math.sqrt(term.order) + _OWN_WIDTH:
+        if errors.slope and tried.detail > math.sqrt(term.order):
             excess *= excess  # Of the two series in each term, only one is falling yet.
         order = orders.next_order(self.activations, errors.variance, term.order, excess, self.shape)
         return replace(term, order=order)

@@ -17,14 +17,13 @@ from jaxscm.activations.base import Activations
 from jaxscm.activations.table import ActivationTable
 from jaxscm.averages import Errors
 from jaxscm.averages.accuracy import SAFETY, estimate_errors, pairs_may_err
-from jaxscm.averages.detail import errors_from_detail, may_add_detail
+from jaxscm.averages.detail import may_add_detail, watched_waves
 from jaxscm.averages.network import NetworkAverages
 from jaxscm.averages.pair import i3_of_pair
 from jaxscm.flow.base import Evidence
 from jaxscm.model import Scenario, State, covariance, equations
 
 _MOST_PILED_UP = 100  # The error of a curve over that of its rates.
-_DETAIL_PILED_UP = 3  # The same for an activation's detail, whose estimate is a bound.
 # A propagated error is multiplied by this, since the guess at a series' remainder can be too low.
 _SAFETY = 2.5
 
@@ -79,8 +78,12 @@ def errors_along(
             of_slope = _with_slow_errors(of_slope, slopes.slow_errors)
         if may_err and may_add_detail(formulas):
             variances = _variances(scenario, states, len(formulas))
-            found = errors_from_detail(formulas, variances, scheme, slopes.watch)
-            of_slope = of_slope.with_detail(*found, weight=_DETAIL_PILED_UP / slopes.size)
+            waves = watched_waves(formulas, variances, slopes.watch)
+            of_slope = of_slope._replace(
+                eta_term=jnp.maximum(of_slope.eta_term, waves.beyond_order(scheme) / slopes.size),
+                aliasing=waves.aliased(formulas, [scheme])[0] / slopes.size,
+                detail=waves.needed_detail(formulas, scheme, slopes.size),
+            )
         errors = errors.joined(of_slope)
     return Errors(*(jnp.asarray(x, states.Q.dtype) for x in jax.lax.stop_gradient(errors)))
 

@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from jaxscm._core.compiling import Jitted
 from jaxscm._core.errors import Status
-from jaxscm._core.inputs import is_top_level, is_traced
+from jaxscm._core.inputs import all_concrete, is_top_level, is_traced
 from jaxscm._core.modes import is_in_forward_mode
 from jaxscm._core.precision import dtype
 from jaxscm.flow.base import Named
@@ -70,7 +70,10 @@ def run(job: Job) -> Iterator[Trajectory]:
     if not is_eager:
         if job.stepping.solver is not None or not may_be_long(job.flow, times):
             job = replace(job, phases=(Phase.EXPLICIT,))
-        whole = _nested(job, job.stepping.adjoint is None and is_in_forward_mode(job))
+        # Under plain `grad`, the derivative's rules compile programs of their own, and faster.
+        is_plain_grad = is_traced(job) and all_concrete(job) is not None
+        program = integrate if is_plain_grad else _nested
+        whole = program(job, job.stepping.adjoint is None and is_in_forward_mode(job))
         yield whole._replace(over_time=_compiled_unpadded(whole.over_time, times))
         return
 

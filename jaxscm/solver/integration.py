@@ -185,6 +185,7 @@ def _finished(run: _Run, last: Position, paused: Array | None) -> Any:
     return (*results, slope_error), (times <= end, outcome)
 
 
+@jax.jit
 def _labelled(results: tuple[Named, Named, Scalar], others: tuple[Array, Named]) -> Trajectory:
     over_time, final, slope_error = results
     reached, outcome = others
