@@ -69,9 +69,11 @@ def _crossing(alpha: Float[Array, " n"], excess: Float[Array, " n"]) -> Scalar:
 
 def _log_error(curve: Result) -> Array:
     known = jnp.isfinite(jax.lax.stop_gradient(curve.eps_g))
-    shifted = curve.eps_g + 100 * rounding_floor(curve)
+    errors = jnp.where(known, curve.eps_g, 1)
+    # As the fourth root of a sum, the floor leaves a slope alone until ε_g is next to it.
+    levelled = jnp.log(jnp.hypot(errors**2, (100 * rounding_floor(curve)) ** 2)) / 2
     # An unreached time stays NaN, and spoils a gradient only if it is used.
-    return jnp.where(known, jnp.log(jnp.where(known, shifted, 1)), shifted)
+    return jnp.where(known, levelled, curve.eps_g)
 
 
 def _checked(curve: Result, times: int) -> Result:

@@ -60,7 +60,16 @@ class Watch(eqx.Module):
 
     def as_tangent(self, x: Scalar) -> Scalar:
         """Zero, whose slope is x. That takes a number for each direction to whoever asked."""
-        return self.marker * jax.lax.stop_gradient(x)
+        return _scaled_tangent(self.marker, jax.lax.stop_gradient(x))
+
+
+@jax.custom_jvp
+def _scaled_tangent(marker: Scalar, factor: Scalar) -> Scalar:
+    """Unlike a product, its value is the same array in all directions."""
+    return marker
+
+
+_scaled_tangent.defjvps(lambda change, _, marker, factor: change * factor, None)
 
 
 # From a pytree to float arrays, and to anything else that has no derivative. The watch is None

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxscm._core.batching import bounded_vmap
-from jaxscm._core.precision import Scalar
+from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.activations.base import Activations
 from jaxscm.activations.table import ActivationTable
 from jaxscm.averages import Errors
@@ -20,7 +20,7 @@ from jaxscm.averages.accuracy import SAFETY, estimate_errors, pairs_may_err
 from jaxscm.averages.detail import may_add_detail, watched_waves
 from jaxscm.averages.network import NetworkAverages
 from jaxscm.averages.pair import i3_of_pair
-from jaxscm.flow.base import Evidence
+from jaxscm.flow.base import Evidence, SlopeEvidence
 from jaxscm.model import Scenario, State, covariance, equations
 
 _MOST_PILED_UP = 100  # The error of a curve over that of its rates.
@@ -71,7 +71,7 @@ def errors_along(
         )
 
     if (slopes := evidence.slopes) is not None:
-        in_pairs = jnp.abs(slopes.watch.tangent(gaps(True))).max() if may_err else 0
+        in_pairs = _in_slope(gaps(True), states, slopes) if may_err else 0
         in_pairs = jnp.maximum(SAFETY * in_pairs, evidence.slack)
         of_slope = Errors(0, in_pairs * piled_up / slopes.size, 0, variance)
         if slopes.slow_errors is not None:
@@ -86,6 +86,13 @@ def errors_along(
             )
         errors = errors.joined(of_slope)
     return Errors(*(jnp.asarray(x, states.Q.dtype) for x in jax.lax.stop_gradient(errors)))
+
+
+def _in_slope(gaps: Float[Array, "waypoints n"], states: State, slopes: SlopeEvidence) -> Scalar:
+    """A slope by a tiny norm is mostly rounding, but a run leaves that behind at once."""
+    least_norms = jnp.diagonal(states.Q, axis1=1, axis2=2).min(axis=1)
+    rounding = 100 * epsilon() * slopes.size / jnp.maximum(least_norms, epsilon())
+    return (jnp.abs(slopes.watch.tangent(gaps)).max(axis=1) - rounding).max(initial=0)
 
 
 def _with_slow_errors(errors: Errors, by_cause: Float[Array, " causes"]) -> Errors:
