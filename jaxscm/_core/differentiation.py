@@ -44,6 +44,7 @@ def spoiled_unless(known: Bool[Array, "..."], tangent: Array) -> Array:
     """For a derivative rule: NaN where the derivative is not known, but only if it is used."""
     # A plain factor of NaN would spoil reverse mode also where the entry is unused. This product
     # keeps zero, takes all else to NaN by way of overflow, and reads the same in both directions.
+    known = jax.lax.optimization_barrier(known)  # Or XLA would multiply the factors first.
     huge, zero = (jnp.where(known, 1, factor) for factor in (jnp.finfo(tangent.dtype).max, 0.0))
     return tangent * huge * huge * zero * huge * huge
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._core import inputs
-from jaxscm._core.corners import marked, marks
+from jaxscm._core.cusps import marked, marks
 from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.errors import AccuracyWarning, warn
 from jaxscm._core.inputs import Numbers
@@ -19,7 +19,7 @@ from jaxscm.activations import Activation, Measured
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.custom import ActivationLike, as_activation, as_student
 from jaxscm.activations.inspection import missed_bump
-from jaxscm.averages import accuracy, corners
+from jaxscm.averages import accuracy, cusps
 from jaxscm.averages.checked import checked_average
 from jaxscm.averages.hermite import expand
 from jaxscm.averages.methods import Scheme
@@ -131,7 +131,7 @@ def _on_covariance(average: Callable[..., Scalar], request: Request, C: Array) -
     valid, largest = inputs.require_covariance("C", C), accuracy.largest_variance(C)
     _warn_of_bumps(request.activations, largest)
     value = checked_average(average, (*request.activations, C), request, largest, valid)
-    kinds = corners.OF_ONE_AVERAGE if any(len(g.kinks) for g in request.activations) else []
+    kinds = cusps.OF_ONE_AVERAGE if any(len(g.kinks) for g in request.activations) else []
     return marked(value, marks(kinds, (request.activations, C), may_call_host=True))
 
 

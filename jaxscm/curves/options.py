@@ -14,7 +14,7 @@ from jaxscm.model import Scenario, State
 from jaxscm.model.validation import as_request
 from jaxscm.solver.options import Stepping, check_solver_and_adjoint, option
 
-_FOR_SLOPES = 30  # A slope's promise is relative, and it may end far below its largest size.
+_FOR_SLOPES = 10  # A slope's promise is relative, and it may end at a tenth of its largest size.
 
 
 @dataclasses.dataclass(frozen=True)

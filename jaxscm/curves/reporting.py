@@ -14,7 +14,7 @@ from jaxscm._core.errors import (
     raise_at_run_time,
     warn,
 )
-from jaxscm._core.inputs import concrete
+from jaxscm._core.inputs import all_concrete, concrete
 from jaxscm._core.modules import assemble, parameters
 from jaxscm._core.tangents import SLOPE_MARGIN
 from jaxscm.averages import Errors, Request, Scheme, accuracy
@@ -30,6 +30,7 @@ def reported(curve: Curve, errors: Errors, request: Request, used: Scheme, throw
     if status == Status.SUCCESS:
         return curve
 
+    errors = all_concrete(errors)
     cause = request.likely_cause(used, errors)
     # The averages are always rough at the norms of a runaway, which says nothing of its cause.
     rough = used.order is None and errors.truncation > request.promise and errors.variance < RUNAWAY

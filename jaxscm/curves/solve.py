@@ -17,8 +17,8 @@ from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
 from jaxscm.averages import Errors, Method, Request, Scheme, accuracy
 from jaxscm.averages.refinement import is_doubtful
-from jaxscm.curves.corners import with_corners
 from jaxscm.curves.curve import Curve, labelled
+from jaxscm.curves.cusps import with_cusps
 from jaxscm.curves.failures import FailureLog, active_log
 from jaxscm.curves.options import Options, as_used, margin_for
 from jaxscm.curves.reporting import reported
@@ -137,7 +137,7 @@ def solved(
 
     alpha = trajectory.over_time["times"]
     if is_traced:
-        trajectory = with_corners(trajectory, scenario, start, alpha, throw and not log)
+        trajectory = with_cusps(trajectory, scenario, start, alpha, throw and not log)
     settings = as_used(stepping, request, used)
     curve = labelled(trajectory, alpha=alpha, **given, until=until, settings=settings)
     errors = Errors(**trajectory.errors)

@@ -31,7 +31,7 @@ from jaxscm.flow.base import Evidence, Flow, Named, Slow, SlowNear
 from jaxscm.flow.coordinates import Coordinates, Rows
 from jaxscm.flow.jacobians import Jacobian, Twins
 from jaxscm.model import EVOLVING, Scenario, State, covariance, equations, symmetric
-from jaxscm.model.corners import steadied
+from jaxscm.model.cusps import steadied
 from jaxscm.model.scenario import BiasLayer, SecondLayer
 from jaxscm.model.state import is_unreal
 from jaxscm.model.validation import with_tables

@@ -5,12 +5,12 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from jaxscm._core.corners import marked, marks
+from jaxscm._core.cusps import marked, marks
 from jaxscm._core.inputs import Verdict, all_of
 from jaxscm._core.settings import with_default_settings
 from jaxscm.averages import Method, Request, Scheme, largest_variance
 from jaxscm.averages.checked import checked_average
-from jaxscm.model import corners, equations
+from jaxscm.model import cusps, equations
 from jaxscm.model.coverage import warn_if_too_wide
 from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import State
@@ -69,7 +69,7 @@ def _evaluate(
     warn_if_too_wide(scenario, state.Q, state.bias)
     largest = largest_variance(state.Q, scenario.T)
     value = checked_average(average, (scenario, state), request, largest, valid)
-    kinds = corners.of_state(scenario, with_eta_term=request.method is not None)
+    kinds = cusps.of_state(scenario, with_eta_term=request.method is not None)
     return marked(value, marks(kinds, (scenario, state, state.alpha), may_call_host=True))
 
 

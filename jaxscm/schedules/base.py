@@ -55,8 +55,10 @@ class AbstractSchedule(FunctionModule):
         declared = jnp.append(self.jumps, jnp.inf)
         nearest = declared[jnp.abs(declared - alpha).argmin()]
         is_here = jnp.abs(nearest - alpha) <= gap
-        before, after = fixed(alpha + jnp.stack([-gap, gap]))
-        is_jump = jnp.abs(after - before) > epsilon() ** 0.5 * jnp.abs(after + before)
+        before, after = fixed(alpha + gap * jnp.array([[-1, -100], [1, 100]]))
+        # Unlike a steep slope, a jump is as large from close by as from further off.
+        near, far = jnp.abs(after - before)
+        is_jump = (near > far / 2) & (near > epsilon() ** 0.5 * jnp.abs(after[0]))
         return Switch(self._following(jnp.where(is_here, nearest, alpha)), is_here, is_jump)
 
     def _following(self, point: Scalar) -> Scalar:

@@ -110,7 +110,7 @@ class StableController(eqx.Module):
     ) -> Decision:
         stiffness, approach, record, last_jump, stiff_steps = state
         judged = jax.lax.stop_gradient((field.flow, y0, y1, report.error, record))
-        excess = self.tolerance.excess(*judged)
+        excess = in_values = self.tolerance.excess(*judged)
         slope = record.slope
         if slope is not None:
             in_slopes, slope = self._judged_slopes(field, (t0, t1), (y0, y1), report, record)
@@ -131,7 +131,10 @@ class StableController(eqx.Module):
         step = Attempt(*jax.lax.stop_gradient(moved), jumped, error_order, report)
         if self.reach is not None and field.history is None:
             stiffness = stiffness.after(step.field.flow, step.field.inside(step.t), step.y)
-        would_pay = self._would_implicit_steps_pay(step, length, stiffness.radius, last_jump)
+        accurate = length
+        if slope is not None:  # A slope may be driven while the state rests.
+            accurate = (step.t1 - step.t0) * self.tolerance.step_factor(in_values, error_order)
+        would_pay = self._would_implicit_steps_pay(step, accurate, stiffness.radius, last_jump)
         stiff_steps = jnp.where(would_pay, stiff_steps + 1, 0)
         # Near a kink the radius may soar for a moment, so it must have been measured again.
         is_stiff = stiff_steps > 2 * STEPS_PER_ITERATION
@@ -161,8 +164,8 @@ class StableController(eqx.Module):
         rtol = self.tolerance.rtol
         excess, slope = slopes.judged(field.flow, watch, rtol, record.slope, *end, error, noise)
         if self.is_stabilized:
-            changes = watch.tangent((*states, error))
-            excess = jnp.maximum(excess, self.tolerance.in_slope_seeds(flow, *changes, noise))
+            changes = watch.tangent((*states, error))  # A slope may have seeds that y lacks.
+            excess = jnp.maximum(excess, self.tolerance.in_seeds(flow, *changes, noise))
         return watch.worst(excess), slope
 
     def _has_learned(self, step: Attempt) -> Bool[Array, ""] | bool:

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxscm._core.precision import Scalar
-from jaxscm._core.tangents import SLOPE_MARGIN
 from jaxscm.flow.base import Flow, Y
 from jaxscm.solver.record import RunRecord
 
@@ -38,11 +37,7 @@ class Tolerance(eqx.Module):
         in_y = (jnp.abs(error) / allowed).max()  # Not the mean: in a wide network, few may move.
         if not self.is_stabilized:
             return in_y
-        return jnp.maximum(in_y, self._in_seeds(flow, y0, y1, error, slack))
-
-    def in_slope_seeds(self, flow: Flow, dy0: Y, dy1: Y, error: Y, slack: Scalar) -> Scalar:
-        """The same for the seeds of a slope, which the values may lack."""
-        return self._in_seeds(flow, dy0, dy1, error, slack) / SLOPE_MARGIN
+        return jnp.maximum(in_y, self.in_seeds(flow, y0, y1, error, slack))
 
     def step_factor(self, excess: Scalar, error_order: float) -> Scalar:
         """The next step's length over that of the one which had this `excess`."""
@@ -50,7 +45,7 @@ class Tolerance(eqx.Module):
         wanted = safety * excess ** (-1 / error_order)
         return jnp.minimum(jnp.fmax(wanted, _LEAST_FACTOR), _MOST_FACTOR)
 
-    def _in_seeds(self, flow: Flow, y0: Y, y1: Y, error: Y, slack: Scalar) -> Scalar:
+    def in_seeds(self, flow: Flow, y0: Y, y1: Y, error: Y, slack: Scalar) -> Scalar:
         """A part δ of a growing seed shifts the end of its plateau, and then moves y by about δ."""
         before, seeds, off = jax.vmap(flow.seeds)(jnp.stack([y0, y1, error]))
         noise = flow.rounding(y0) / 10 + slack

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxscm._core.precision import Scalar
-from jaxscm._core.tangents import LEAST_SLOPE, SLOPE_MARGIN, Watch
+from jaxscm._core.tangents import LEAST_SLOPE, Watch
 from jaxscm.flow.base import Flow, Y
 
 Forms = Float[Array, "*causes 3"]
 
 _PART_OF_PEAK = 0.1  # A slope that has shrunk further is as accurate as one of this size.
-# The measure's tolerance in units of rtol. It's relative, so it is looser than that of y.
+# The measure's tolerance in units of rtol. It is relative, so it is looser than that of y.
 _MEASURE = 300
 
 
@@ -64,14 +64,12 @@ def judged(
     dy, d_error, d_measure, d_shift = watch.tangent((y, error, measure, shift))
     flow, y, measure, shift, noise = jax.lax.stop_gradient((flow, y, measure, shift, noise))
     slope = slope.after(forms(flow, y, measure, dy, d_measure))
-    size, _, in_logarithm = slope.present
-
+    size = slope.now[0] + LEAST_SLOPE
     d_noise = noise * (1 + size)
-    in_y = jnp.abs(d_error).max() / (SLOPE_MARGIN * rtol * (slope.now[0] + LEAST_SLOPE) + d_noise)
-    # A slope of the measure is no more accurate than the measure, relatively.
+    in_y = jnp.abs(d_error).max() / (rtol * size + d_noise)
+    # The slope of the measure is no more accurate than the measure is, relatively.
     allowed = _MEASURE * rtol * measure
     in_measure = jnp.abs(shift) / (allowed + noise)
-    in_its_slope = jnp.abs(d_shift) / (
-        allowed * in_logarithm + _MEASURE * rtol * slope.now[1] + d_noise
-    )
+    d_allowed = allowed * slope.present[2] + _MEASURE * rtol * slope.now[1]
+    in_its_slope = jnp.abs(d_shift) / (d_allowed + d_noise)
     return jnp.max(jnp.stack([in_y, in_measure, in_its_slope])), slope

@@ -20,6 +20,7 @@ from jaxscm._core.internals import in_any_lane
 from jaxscm._core.lanes import in_lanes
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Y
+from jaxscm.solver.arguments import Arguments
 from jaxscm.solver.interpolation import Interpolation
 from jaxscm.solver.stepper import weighted
 from jaxscm.solver.tableau import BETWEEN, ERROR, STAGES
@@ -71,7 +72,7 @@ class Stabilized6(diffrax.AbstractERK):
 
     def step(self, terms: AbstractTerm, t0: Any, t1: Any, y0: Y, *rest: PyTree) -> PyTree:
         field, first, made_jump = rest
-        if field.differentiated:
+        if isinstance(field, Arguments) and field.differentiated:
             # Reverse mode needs a fixed number of stages. To compute their rates again is as quick
             # as to store their temporaries, and compiles faster.
             rates = jax.checkpoint(lambda *x: terms.vf(*x), prevent_cse=False)

@@ -22,8 +22,8 @@ from jaxscm._core.inputs import all_of
 from jaxscm._core.precision import Scalar, dtype
 from jaxscm._core.tangents import Watch, count_numbers, jacobian
 from jaxscm.averages import Errors
-from jaxscm.curves.corners import with_corners
 from jaxscm.curves.curve import labelled
+from jaxscm.curves.cusps import with_cusps
 from jaxscm.curves.reporting import slope_status
 from jaxscm.flow.network import NetworkFlow
 from jaxscm.model import Scenario, State, equations
@@ -75,7 +75,7 @@ def _measured(outputs: Outputs, job: Job, trajectory: Trajectory, target: Scalar
     assert isinstance(job.flow, NetworkFlow)
     scenario, start = _problem(job)
     if job.is_differentiated:
-        trajectory = with_corners(trajectory, scenario, start, job.times, may_call_host=False)
+        trajectory = with_cusps(trajectory, scenario, start, job.times, may_call_host=False)
     curve = labelled(trajectory, alpha=job.times, until=job.until)
     last = curve.eps_g[-1]
     if job.until is not None:

@@ -109,10 +109,12 @@ def test_activations_and_schedules():
 
 def test_sensitivity_names_a_few_entries_and_groups_many(curve):
     slopes = {"eta": 2 * curve.eps_g, "start.R": curve.R, "student.beta": curve.eps_g}
-    ax = scm.plot.sensitivity(scm.Sensitivity(slopes, curve), relative=True)
+    ax = scm.plot.sensitivity(scm.Sensitivity(slopes, {}, {}, curve), relative=True)
     assert legend(ax)[:3] == [r"$\eta$", "$R_{1,1}(0)$", "$R_{1,2}(0)$"]
     np.testing.assert_allclose(ax.lines[1].get_ydata(), 2)
-    ax = scm.plot.sensitivity(scm.Sensitivity(slopes | {"T": curve.Q, "start.v": curve.v}, curve))
+    ax = scm.plot.sensitivity(
+        scm.Sensitivity(slopes | {"T": curve.Q, "start.v": curve.v}, {}, {}, curve)
+    )
     assert legend(ax) == [r"$\eta$", "$R(0)$", "student.beta", "$T$", "$v(0)$"]
 
 
@@ -122,7 +124,8 @@ def test_a_functional_derivative_and_the_losses():
     np.testing.assert_array_equal(ax.lines[1].get_ydata(), x**3)
     assert "g^*" in ax.get_ylabel()
     for losses, scale in ((10**x, "log"), (x, "linear")):
-        assert scm.plot.losses(scm.Optimization(0, 0, losses, x, {})).get_yscale() == scale
+        result = scm.Optimization(0, 0, losses, x, {}, 0.0, True, 0.0, True)
+        assert scm.plot.losses(result).get_yscale() == scale
 
 
 @pytest.fixture(scope="module")

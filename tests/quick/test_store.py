@@ -204,7 +204,9 @@ def test_a_store_that_a_release_left_half_finished_resumes(name, tmp_path, solve
     folder = shutil.copytree(sample(name), tmp_path / "store")
     resumed = stores.run(folder, **UNFINISHED[name]).drop_vars("steps")
     assert solved == [2]
-    fresh = stores.run(None, **UNFINISHED[name]).drop_vars("steps")
+    # A store keeps the variables that it began with.
+    newer = ["slope_error_eta", "slope_status_eta"] * ("slopes" in name)
+    fresh = stores.run(None, **UNFINISHED[name]).drop_vars(["steps", *newer])
     xarray.testing.assert_allclose(resumed, fresh, atol=1e-6)
 
 

@@ -160,14 +160,11 @@ def test_sampling_is_within_its_stated_error_and_vanishes_when_learned(g):
     ("student", "teacher", "units", "expected"),
     [
         ("erf", "erf", 128, ClosedForm()),
-        ("erf", "erf", 130, Sobol(tolerance=0.1)),
         ("relu", "leaky_relu", 64, ClosedForm()),
-        ("relu", "relu", 66, Sobol(tolerance=0.1)),
-        ("relu", "tanh", 34, Sobol(tolerance=0.1)),
+        ("relu", "tanh", 34, PairSeries(tolerance=1e-3)),
         ("tanh", "relu", 16, PairSeries(tolerance=1e-4)),
         ("tanh", "tanh", 32, PairSeries(tolerance=1e-4)),
         ("tanh", "tanh", 64, PairSeries(tolerance=1e-3)),
-        ("tanh", "tanh", 66, Sobol(tolerance=0.1)),
         ("elu", "elu", 4, PairSeries(tolerance=1e-4)),
         ("relu", "tanh", 4, PairSeries(tolerance=1e-3)),
     ],
@@ -176,6 +173,15 @@ def test_the_automatic_choice(student, teacher, units, expected):
     eye = np.eye(units // 2)
     problem, state = scm.Scenario(student, teacher, eye), scm.State(eye, 0 * eye)
     assert as_request(problem, state, None, None, None, eta_term=True).method == expected
+
+
+@pytest.mark.parametrize(("g", "units"), [("erf", 130), ("relu", 66), ("tanh", 66)])
+def test_a_wider_network_is_sampled_only_on_request(g, units):
+    eye = np.eye(units // 2)
+    problem, state = scm.Scenario(g, g, eye), scm.State(eye, 0 * eye)
+    with pytest.raises(ValueError, match=r"past the limit.*small_eta=True, or use Sobol"):
+        scm.solve(problem, state, [1])
+    assert as_request(problem, state, None, "sobol", None).method == Sobol(tolerance=0.1)
 
 
 def test_order_cuts_i2_and_i3_but_not_the_eta_squared_term():

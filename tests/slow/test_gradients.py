@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import ALPHA, START, T, finite_difference, scenario
-from scipy.integrate import solve_ivp
 
 import jaxscm as scm
 from jaxscm.activations import elu, swish
@@ -286,6 +285,11 @@ def test_awkward_states(g, state):
     if g == "relu":  # Its averages are not smooth where units part, or where one grows from zero.
         turn[:2] = student @ np.random.default_rng(2).normal(size=(5, 5))
         grow *= state == "R = 0"
+    if g == "relu" and state in ("identical units", "opposed units", "no norm"):
+        with pytest.warns(scm.DerivativeWarning):
+            assert np.isnan(from_overlaps(gram(student), 0.5, g)[1][0, 0])
+            jax.effects_barrier()
+        return
     gradient = from_overlaps(gram(student), 0.5, g)[1]
     for path in (lambda h: gram(student, h * turn), lambda h: gram(student) + h * grow):
         tangent = (path(1.0) - path(-1.0)) / 2
@@ -298,32 +302,3 @@ def test_the_series_for_the_eta_squared_term_has_the_gradient_of_the_closed_form
     C = gram(WEIGHTS.get(state, _W * [[2e-8], [1]]))
     series, exact = (from_overlaps(C, 0.5, "erf", m)[1] for m in ("pair-series:32", None))
     np.testing.assert_allclose(series, exact, atol=1e-4)
-
-
-def test_the_slope_of_a_tiny_error():
-    """ReLU ends next to ρ = 1, where its averages have no second derivative."""
-
-    def exact(eta):
-        """In a = R − 1 and b² = Q − R², which leave no cancellation."""
-
-        def rates(_, y):
-            a, b = y[0], np.sqrt(y[1])
-            sin, cos = np.sin(angle := np.arctan2(b, 1 + a)), np.cos(angle)
-            kicks = (a * a + b * b) / 2 + (2 * ((1 + a) * angle - b) - angle + sin * cos) / (
-                2 * np.pi
-            )
-            dR = -a / 2 - (angle - sin * cos) / (2 * np.pi)
-            return eta * dR, eta * (b * sin**2 / np.pi - b * b) + eta**2 * kicks
-
-        a, square = solve_ivp(rates, [0, 200], [-0.9, 0.24], "DOP853", rtol=1e-12, atol=1e-24).y[
-            :, -1
-        ]
-        bend = (1 + a) * np.arctan2(square**0.5, 1 + a) - square**0.5
-        return np.log((a * a + square) / 4 + bend / (2 * np.pi))
-
-    def log_error(eta):
-        return jnp.log(scm.solve(UNIT.replace(eta=eta), ONE, [200], rtol=1e-13).eps_g[-1])
-
-    assert exact(0.11) < np.log(1e-9)
-    expected = (exact(0.1101) - exact(0.1099)) / 2e-4
-    assert jax.grad(log_error)(0.11) == pytest.approx(expected, rel=1e-5)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import references, scenario
+from cases import every_compilation, references, scenario
 
 import jaxscm as scm
 from jaxscm import objectives
@@ -28,7 +28,8 @@ def test_a_swish_student_finds_its_teachers_beta_in_one_compilation():
 
     best = scm.optimize(error, swish(0.7), optax.adam(0.05), steps=200)
     assert best.params.beta == pytest.approx(1.7, abs=1e-2)
-    assert len(traces) == 1
+    assert len(traces) == 2  # For the gradient, and for the check with finer solves.
+    assert best.gain_survives
     assert best.losses.shape == best.history.beta.shape == (201,)
     assert best.params.beta == best.history.beta[best.losses.argmin()]
     assert best.loss == best.losses.min() < 1e-4 * best.losses[0]
@@ -74,6 +75,44 @@ def test_a_promising_point_gets_finer_averages():
     assert best.loss == pytest.approx(float(error(8.0)), abs=1e-7)
     with pytest.raises(scm.SolveError, match="lose accuracy"):
         scm.optimize(lambda beta: error(beta, 128), 8.0, optax.sgd(0.1))
+
+
+def test_a_second_optimisation_with_other_numbers_compiles_nothing():
+    def designed(eta, end, first):
+        def error(beta):
+            problem = scenario(swish(beta), "gelu", T=[[1]], eta=eta)
+            return scm.solve(problem, ONE, [end]).eps_g[-1]
+
+        best = scm.optimize(error, first, optax.adam(0.01), steps=3)
+        return best, error
+
+    designed(1.0, 5.0, 1.2)
+    before = len(every_compilation())
+    best, error = designed(0.7, 3.0, 1.4)
+    assert every_compilation()[before:] == []
+    assert best.loss == pytest.approx(float(error(float(best.params))), abs=1e-7)
+
+
+def test_it_says_whether_it_has_converged():
+    short, long = (scm.optimize(log_error, 0.2, optax.sgd(0.02), steps) for steps in (2, 30))
+    assert (short.converged, long.converged) == (False, True)
+    assert short.gradient_norm == pytest.approx(20 * (1 - short.params), rel=1e-5)
+    assert "not converged" in repr(short)
+    assert long.refined_loss == pytest.approx(np.log(0.525) - 10, abs=1e-4)
+
+
+def test_a_gain_that_comes_from_a_cut_series_does_not_survive():
+    """Two terms see nothing of a cubic, so what it costs the true error goes unnoticed."""
+
+    def error(c):
+        student = scm.activations.HermiteSeries([0, c, 0, 3 * (c - 0.5)])
+        problem = scenario(student, "linear", T=[[1]])
+        return scm.solve(problem, scm.State([[1]], [[0.9]]), [1e-3], order=2).eps_g[-1]
+
+    with pytest.warns(scm.OptimizationWarning, match="by finer solves"):
+        best = scm.optimize(error, 0.5, optax.sgd(0.5), steps=5)
+    assert best.loss < best.losses[0] < best.refined_loss
+    assert not best.gain_survives
 
 
 def valley(p):

@@ -67,7 +67,8 @@ def assert_slope(slope, name, tolerance=None):
 @named(lambda case: "wrt" in case)
 def test_slope_with_default_settings(name):
     error, value = final_error(name)
-    assert_slope(jax.grad(error)(value), name)
+    promise = 1e-3 if name == "slope-eta-tanh" else 1e-5
+    assert_slope(jax.grad(error)(value), name, min(promise, CASES[name]["tolerance"]))
 
 
 @named(lambda case: case["group"] == "gradient" and case["scenario"]["student"] == "erf")

@@ -1,6 +1,6 @@
 """The places where a curve, or the rates at a state, have no derivative.
 
-Each function here takes the problem and the times of the results; see `_core/corners.py`.
+Each function here takes the problem and the times of the results; see `_core/cusps.py`.
 """
 
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxscm._core.corners import Corner, CornerKind
+from jaxscm._core.cusps import Cusp, CuspKind
 from jaxscm._core.precision import epsilon
 from jaxscm._core.settings import with_default_settings
-from jaxscm.averages import corners
+from jaxscm.averages import cusps
 from jaxscm.model.fields import OFF, Declared
 from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import State, covariance
@@ -38,27 +38,27 @@ _TWO_SWITCHES = (
 )
 
 
-def of_state(scenario: Scenario, with_eta_term: bool) -> list[CornerKind]:
+def of_state(scenario: Scenario, with_eta_term: bool) -> list[CuspKind]:
     """The kinds that the averages at one state may have."""
     if not any(len(g.kinks) for g in scenario._activations()):
         return []
     kinds = [
-        CornerKind(_without_length, corners.NO_LENGTH),
-        CornerKind(_parallel_jumps, corners.PARALLEL_JUMPS),
-        CornerKind(_parallel_corners, corners.PARALLEL_CORNERS, order=2),
+        CuspKind(_without_length, cusps.NO_LENGTH),
+        CuspKind(_parallel_jumps, cusps.PARALLEL_JUMPS),
+        CuspKind(_parallel_corners, cusps.PARALLEL_CORNERS, order=2),
     ]
-    return kinds + [CornerKind(_parallel_slopes, corners.PARALLEL_JUMPS)] * with_eta_term
+    return kinds + [CuspKind(_parallel_slopes, cusps.PARALLEL_JUMPS)] * with_eta_term
 
 
-def of_curve(scenario: Scenario) -> list[CornerKind]:
+def of_curve(scenario: Scenario) -> list[CuspKind]:
     kinds = of_state(scenario, with_eta_term=False)
     if _may_have_twins(scenario):
-        kinds.append(CornerKind(_twins, _TWINS))
+        kinds.append(CuspKind(_twins, _TWINS))
     if schedules := _schedules(scenario):
-        kinds.append(CornerKind(_switch_at_result, _SWITCH_AT_RESULT))
-        kinds.append(CornerKind(_switch_at_start, _SWITCH_AT_RESULT))
+        kinds.append(CuspKind(_switch_at_result, _SWITCH_AT_RESULT))
+        kinds.append(CuspKind(_switch_at_start, _SWITCH_AT_RESULT))
     if len(schedules) > 1:
-        kinds.append(CornerKind(_two_switches, _TWO_SWITCHES))
+        kinds.append(CuspKind(_two_switches, _TWO_SWITCHES))
     return kinds
 
 
@@ -78,23 +78,23 @@ def _are_kinked(scenario: Scenario, state: State) -> Bool[Array, " L"]:
     return _for_each_field(state, any(students), teacher)
 
 
-def _without_length(scenario: Scenario, state: State, _: Times) -> Corner:
-    return corners.without_length(_fields(scenario, state), _are_kinked(scenario, state))
+def _without_length(scenario: Scenario, state: State, _: Times) -> Cusp:
+    return cusps.without_length(_fields(scenario, state), _are_kinked(scenario, state))
 
 
-def _parallel_jumps(scenario: Scenario, state: State, _: Times) -> Corner:
-    sharp = map(corners.jumps, (scenario.student, scenario.teacher))
-    return corners.parallel(_fields(scenario, state), _for_each_field(state, *sharp))
+def _parallel_jumps(scenario: Scenario, state: State, _: Times) -> Cusp:
+    sharp = map(cusps.jumps, (scenario.student, scenario.teacher))
+    return cusps.parallel(_fields(scenario, state), _for_each_field(state, *sharp))
 
 
-def _parallel_corners(scenario: Scenario, state: State, _: Times) -> Corner:
-    sharp = map(corners.has_corner, (scenario.student, scenario.teacher))
-    return corners.parallel(_fields(scenario, state), _for_each_field(state, *sharp))
+def _parallel_corners(scenario: Scenario, state: State, _: Times) -> Cusp:
+    sharp = map(cusps.has_corner, (scenario.student, scenario.teacher))
+    return cusps.parallel(_fields(scenario, state), _for_each_field(state, *sharp))
 
 
-def _parallel_slopes(scenario: Scenario, state: State, _: Times) -> Corner:
-    sharp = corners.has_corner(scenario._activations()[0])
-    return corners.parallel(state.Q, jnp.repeat(sharp, len(state.Q)))
+def _parallel_slopes(scenario: Scenario, state: State, _: Times) -> Cusp:
+    sharp = cusps.has_corner(scenario._activations()[0])
+    return cusps.parallel(state.Q, jnp.repeat(sharp, len(state.Q)))
 
 
 # Units that stay identical or opposed.
@@ -134,14 +134,14 @@ def _twin_ties(scenario: Scenario, start: State) -> _Ties:
     distances = jnp.abs(norms[:, None] + norms - 2 * jnp.abs(start.Q))
     own = _own_numbers(scenario, start)
     are_twins = (distances <= 4 * epsilon() * norms) & (own[:, None] == own).all(axis=-1)
-    are_twins &= corners.has_corner(scenario._activations()[0])
+    are_twins &= cusps.has_corner(scenario._activations()[0])
     if scenario.dropout is not OFF:  # Its masks part them at once.
         are_twins &= scenario._at(start.alpha).dropout == 0
     first = jnp.argmax(are_twins | np.eye(len(norms), dtype=bool), axis=1)
     return _Ties(first, jnp.where(start.Q[np.arange(len(first)), first] < 0, -1.0, 1.0))
 
 
-def _twins(scenario: Scenario, start: State, times: Times) -> Corner:
+def _twins(scenario: Scenario, start: State, times: Times) -> Cusp:
     ties = _twin_ties(scenario, start)
     follows = ties.first != np.arange(len(ties.first))
     own = _own_numbers(scenario, start)
@@ -156,7 +156,7 @@ def _twins(scenario: Scenario, start: State, times: Times) -> Corner:
         positions.append(scenario._at(start.alpha).dropout)
         are_here.append(follows.any())
     position, is_here = (ravel_pytree(x)[0] for x in (positions, are_here))
-    return Corner(position, is_here, lambda x: jnp.where(times > start.alpha, x.sum(), 0))
+    return Cusp(position, is_here, lambda x: jnp.where(times > start.alpha, x.sum(), 0))
 
 
 def steadied(scenario: Scenario, start: State) -> tuple[Scenario, State]:
@@ -210,21 +210,19 @@ def _switches(scenario: Scenario, times: Times) -> Switch:
     return Switch(*map(jnp.stack, zip(*each, strict=True)))
 
 
-def _switch_at_result(scenario: Scenario, start: State, times: Times) -> Corner:
+def _switch_at_result(scenario: Scenario, start: State, times: Times) -> Cusp:
     found = _switches(scenario, times)
     is_here = found.is_jump & (times > start.alpha)
-    return Corner(found.time - times, is_here, lambda x: x.sum(axis=0))
+    return Cusp(found.time - times, is_here, lambda x: x.sum(axis=0))
 
 
-def _switch_at_start(scenario: Scenario, start: State, times: Times) -> Corner:
+def _switch_at_start(scenario: Scenario, start: State, times: Times) -> Cusp:
     found = _switches(scenario, start.alpha[None])
     is_later = times > start.alpha
-    return Corner(
-        found.time - start.alpha, found.is_jump, lambda x: jnp.where(is_later, x.sum(), 0)
-    )
+    return Cusp(found.time - start.alpha, found.is_jump, lambda x: jnp.where(is_later, x.sum(), 0))
 
 
-def _two_switches(scenario: Scenario, start: State, times: Times) -> Corner:
+def _two_switches(scenario: Scenario, start: State, times: Times) -> Cusp:
     fixed, first, last = jax.lax.stop_gradient((_schedules(scenario), start.alpha, times.max()))
     # A switch that two share is among those of all but the last.
     candidates = jnp.concatenate([x._switches(first, last) for x in fixed[:-1]])
@@ -235,4 +233,4 @@ def _two_switches(scenario: Scenario, start: State, times: Times) -> Corner:
     is_here = found.is_jump & is_inside & (np.arange(len(fixed))[:, None] > leader)
     position = found.time - found.time[leader, np.arange(len(candidates))]
     is_later = times[:, None] > candidates + rounding_of(candidates)
-    return Corner(position, is_here, lambda x: jnp.where(is_later, x.sum(axis=0), 0).sum(axis=1))
+    return Cusp(position, is_here, lambda x: jnp.where(is_later, x.sum(axis=0), 0).sum(axis=1))

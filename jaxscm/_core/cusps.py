@@ -1,8 +1,8 @@
 """Giving NaN for a derivative that does not exist, and for no other.
 
-At a corner of a function, autodiff follows whichever branch the code takes, and returns a number
+At a cusp or a corner of a function, autodiff follows whichever branch the code takes, and returns a number
 that means nothing. So a zero is added to the results, whose own derivative is NaN in just those
-directions that cross the corner.
+directions that cross it.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jaxscm._core.internals import in_any_lane
 from jaxscm._core.settings import with_default_settings
 
 
-class Corner(NamedTuple):
+class Cusp(NamedTuple):
     """Several of one kind. The derivative exists along what keeps each `position` as it is."""
 
     position: Float[Array, "*n"]
@@ -29,8 +29,8 @@ class Corner(NamedTuple):
     spread: Callable[[Array], Array] = jnp.sum
 
 
-class CornerKind(NamedTuple):
-    find: Callable[..., Corner]
+class CuspKind(NamedTuple):
+    find: Callable[..., Cusp]
     message: str
     order: int = 1  # Of the lowest derivative that is missing.
 
@@ -38,10 +38,10 @@ class CornerKind(NamedTuple):
 Marks = list[tuple[int, Array]]  # Zeros, each with the order of its kind.
 
 
-def marks(kinds: Sequence[CornerKind], problem: tuple, may_call_host: bool) -> Marks:
-    """Of the corners that `find(*problem)` gives.
+def marks(kinds: Sequence[CuspKind], problem: tuple, may_call_host: bool) -> Marks:
+    """Of the cusps that `find(*problem)` gives.
 
-    Where a corner shows only at run time, its warning needs a call to the host.
+    Where a cusp shows only at run time, its warning needs a call to the host.
     """
     if not (kinds and is_traced(problem)):
         return []
@@ -70,7 +70,7 @@ def marked(results: PyTree, marks: Marks) -> PyTree:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _is_met(find: Callable[..., Corner], problem: tuple) -> Bool[Array, ""]:
+def _is_met(find: Callable[..., Cusp], problem: tuple) -> Bool[Array, ""]:
     return find(*problem).is_here.any()
 
 

@@ -4,24 +4,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxscm._core.corners import Corner, CornerKind, marked, marks
+from jaxscm._core.cusps import Cusp, CuspKind, marked, marks
 from jaxscm._core.precision import Scalar
-from jaxscm.model import Scenario, State, corners
-from jaxscm.model.corners import Times
+from jaxscm.model import Scenario, State, cusps
+from jaxscm.model.cusps import Times
 from jaxscm.solver.integration import Trajectory
 
-_GRAZING = CornerKind(
-    lambda time, is_grazing: Corner(time, is_grazing),
+_GRAZING = CuspKind(
+    lambda time, is_grazing: Cusp(time, is_grazing),
     "ε_g barely reaches `until`, so the time at which it does may jump. The derivatives of `final` "
     "are NaN; choose a higher target.",
 )
 
 
-def with_corners(
+def with_cusps(
     trajectory: Trajectory, scenario: Scenario, start: State, times: Times, may_call_host: bool
 ) -> Trajectory:
     over_time, final = trajectory.over_time, trajectory.final
-    if kinds := corners.of_curve(scenario):
+    if kinds := cusps.of_curve(scenario):
         all_times = _with_the_end(times, trajectory.end)
         found = marks(kinds, (scenario, start, all_times), may_call_host)
         found = [(order, jnp.broadcast_to(x, all_times.shape)) for order, x in found]

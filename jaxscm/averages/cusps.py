@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxscm._core.corners import Corner, CornerKind
+from jaxscm._core.cusps import Cusp, CuspKind
 from jaxscm._core.precision import epsilon
 from jaxscm.activations.base import AbstractActivation, Activations
 
@@ -37,19 +37,17 @@ def has_corner(g: AbstractActivation) -> Bool[Array, ""]:
     return jnp.any(jnp.abs(g._turns()) > epsilon() ** 0.5) if len(g.kinks) else jnp.array(False)
 
 
-def parallel(C: Float[Array, "L L"], are_sharp: Bool[Array, " L"] | Sequence[Array]) -> Corner:
+def parallel(C: Float[Array, "L L"], are_sharp: Bool[Array, " L"] | Sequence[Array]) -> Cusp:
     """Of each two of those fields that `are_sharp`."""
     products = jnp.outer(jnp.diagonal(C), jnp.diagonal(C))
     gap = products - C * C.T
     both = jnp.outer(jnp.asarray(are_sharp), jnp.asarray(are_sharp)) & ~np.eye(len(C), dtype=bool)
-    return Corner(gap, both & (gap <= 4 * epsilon() * products) & (products > 0))
+    return Cusp(gap, both & (gap <= 4 * epsilon() * products) & (products > 0))
 
 
-def without_length(
-    C: Float[Array, "L L"], are_kinked: Bool[Array, " L"] | Sequence[bool]
-) -> Corner:
+def without_length(C: Float[Array, "L L"], are_kinked: Bool[Array, " L"] | Sequence[bool]) -> Cusp:
     is_null = jnp.asarray(are_kinked) & (jnp.diagonal(C) <= epsilon() ** 2)
-    return Corner(C, is_null[:, None] | is_null)
+    return Cusp(C, is_null[:, None] | is_null)
 
 
 def _with_functions(functions: Activations, C: Array) -> tuple[Array, int]:
@@ -57,21 +55,21 @@ def _with_functions(functions: Activations, C: Array) -> tuple[Array, int]:
     return (C[::2, ::2] if len(C) == 3 else C), len(C) - 2
 
 
-def _null_in_one(functions: Activations, C: Array) -> Corner:
+def _null_in_one(functions: Activations, C: Array) -> Cusp:
     return without_length(_with_functions(functions, C)[0], [len(g.kinks) > 0 for g in functions])
 
 
-def _jumps_in_one(functions: Activations, C: Array) -> Corner:
+def _jumps_in_one(functions: Activations, C: Array) -> Cusp:
     C, slopes = _with_functions(functions, C)
     return parallel(C, [*map(has_corner, functions[:slopes]), *map(jumps, functions[slopes:])])
 
 
-def _corners_in_one(functions: Activations, C: Array) -> Corner:
+def _corners_in_one(functions: Activations, C: Array) -> Cusp:
     return parallel(_with_functions(functions, C)[0], [*map(has_corner, functions)])
 
 
 OF_ONE_AVERAGE = [
-    CornerKind(_null_in_one, NO_LENGTH),
-    CornerKind(_jumps_in_one, PARALLEL_JUMPS),
-    CornerKind(_corners_in_one, PARALLEL_CORNERS, order=2),
+    CuspKind(_null_in_one, NO_LENGTH),
+    CuspKind(_jumps_in_one, PARALLEL_JUMPS),
+    CuspKind(_corners_in_one, PARALLEL_CORNERS, order=2),
 ]
