@@ -1,8 +1,8 @@
 """Giving NaN for a derivative that does not exist, and for no other.
 
-At a cusp or a corner of a function, autodiff follows whichever branch the code takes, and returns a number
-that means nothing. So a zero is added to the results, whose own derivative is NaN in just those
-directions that cross it.
+At a cusp or a corner of a function, autodiff follows whichever branch the code takes, and returns a
+number that means nothing. So a zero is added to the results, whose own derivative is NaN in just
+those directions that cross it.
 """
 
 import functools

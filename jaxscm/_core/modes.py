@@ -21,7 +21,7 @@ from jaxscm._core.inputs import all_concrete, is_traced
 from jaxscm._core.internals import has_forward_tangent
 from jaxscm._core.precision import full_dot
 from jaxscm._core.settings import with_default_settings
-from jaxscm._core.tangents import Watched, count_numbers, jacobian, probed
+from jaxscm._core.tangents import Watch, Watched, count_numbers, jacobian, probed
 from jaxscm._core.waiting import waiting
 
 # Up to this many numbers, forward mode runs faster than reverse mode and compiles in half the time.
@@ -103,6 +103,21 @@ def in_forward_mode(function: Watched) -> Function:
     return wrapped
 
 
+def judging_slopes(judge: Callable[[Any, Watch | None], Any]) -> Callable[[Any], Any]:
+    """For an error estimate, which has no derivative, but sees a slope wherever one is taken."""
+    wrapped = eqx.filter_custom_jvp(lambda inputs: _batched_like(inputs, judge(inputs, None)))
+
+    @wrapped.def_jvp
+    @with_default_settings
+    def rule(primals: PyTree, tangents: PyTree) -> PyTree:
+        [inputs] = primals
+        parts = split_moving(jax.lax.stop_gradient(inputs), tangents[0])
+        _, found = probed(lambda *given: (None, judge(*given)), *parts)
+        return _batched_like(inputs, found), no_tangent(found)
+
+    return wrapped
+
+
 def in_reverse_mode(function: Watched, taped: Watched, replay: Replay, few: int = FEW) -> Function:
     """`taped` is the same function, with a tape for `replay` beside its other results.
 
@@ -114,7 +129,7 @@ def in_reverse_mode(function: Watched, taped: Watched, replay: Replay, few: int 
     def are_few(perturbed: PyTree, inputs: PyTree) -> bool:
         return count_numbers(eqx.filter(inputs, perturbed)) <= few
 
-    def linearized(function: Callable, perturbed: PyTree, inputs: PyTree, **options: bool) -> Any:
+    def linearized(function: Callable, perturbed: PyTree, inputs: PyTree, **options: Any) -> Any:
         moving, fixed = eqx.partition(inputs, perturbed)
         return jax.vjp(lambda x: function(eqx.combine(x, fixed)), moving, **options)
 

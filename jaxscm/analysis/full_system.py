@@ -125,7 +125,7 @@ class FullSystem(RootProblem):
             return ~vanishes
         parallel = jnp.triu((1 - tiny) * jnp.outer(norms, norms) <= Q * Q, 1)
         as_long = jnp.abs(norms[:, None] - norms) <= tiny * norms
-        share_a_corner = cusps.any() & jnp.any(parallel & (at_zero | as_long))
+        share_a_corner = corners.any() & jnp.any(parallel & (at_zero | as_long))
         return ~(
             vanishes | (share_a_corner & (eps_g + jnp.asarray(scenario.noise_std) ** 2 > tiny))
         )

@@ -27,7 +27,7 @@ from jaxscm.analysis.problem import require_supported
 from jaxscm.analysis.reduced_system import as_isotropic, as_width
 from jaxscm.averages import accuracy, as_method
 from jaxscm.averages.checked import checked_average
-from jaxscm.averages.quartic.choice import Sobol
+from jaxscm.averages.quartic.choice import Sobol, TooWide
 from jaxscm.model import Scenario, unchecked_state
 from jaxscm.model.coverage import warn_if_too_wide
 from jaxscm.model.switching import without_zeros
@@ -70,15 +70,17 @@ def linearize(
     # A derivative with respect to T needs its neighbours, which are not diagonal.
     if width == 1 or not (is_traced(T) or np.any(np.asarray(T) * off_diagonal)):
         return _unless_invalid(orthogonal, valid, accurate)
-    request = as_request(scenario, unchecked_state(T, T, u, 0), None, method, resolution)
-    if isinstance(request.method, Sobol):
+    try:
+        request = as_request(scenario, unchecked_state(T, T, u, 0), None, method, resolution)
+    except TooWide:
+        request = None
+    if request is None or isinstance(request.method, Sobol):
         raise ValueError(
             f"For {width} teachers that may overlap, the η² term would be sampled, which is too "
-            "rough here; give method='pair-series', or a diagonal T that is not traced."
+            "rough here; give no method and fewer teachers, or a diagonal T that is not traced."
         )
     request = dataclasses.replace(request, may_sample=False)
-    largest = accuracy.largest_variance(T)
-    general = checked_average(learned.of_any_teacher, (scenario,), request, largest, valid)
+    general = checked_average(learned.of_any_teacher, (scenario,), request, (T,), valid)
     is_diagonal = accurate & ~jnp.any(T * off_diagonal)
 
     def exact_if_diagonal(value: Array, exact: Array) -> Array:

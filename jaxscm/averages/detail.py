@@ -23,6 +23,7 @@ from jaxscm._core.precision import Scalar
 from jaxscm._core.tangents import LEAST_SLOPE, SLOPE_MARGIN, Watch, probe
 from jaxscm.activations.base import AbstractActivation, Activations
 from jaxscm.activations.table import ActivationTable
+from jaxscm.averages.accuracy import Errors
 from jaxscm.averages.grids import Mesh, normal_density
 from jaxscm.averages.methods import Scheme
 from jaxscm.averages.quartic.by_planes import SeriesI4
@@ -106,19 +107,29 @@ def _waves_along(activations: Activations, direction: Array, variance: Scalar) -
     return _waves(activations, [variance] * len(activations), samples)
 
 
-def watched_waves(activations: Activations, variances: list[Scalar], watch: Watch) -> Waves:
-    """In the direction that is watched, for fields of these variances."""
+def with_detail_errors(
+    errors: Errors,
+    activations: Activations,
+    variances: list[Scalar],
+    scheme: Scheme,
+    watch: Watch,
+    size: Scalar,
+) -> Errors:
+    """Those of the slope that is watched, which has this `size`."""
+    formulas = jax.tree.leaves(activations, lambda x: isinstance(x, ActivationTable))
+    if not any(map(eqx.is_inexact_array, formulas)):
+        return errors
 
     def samples(n: int, x: Array) -> tuple[Array, Array, Array]:
         value, slope = activations[n]._value_and_slope(x)
         return value, slope, watch.tangent(slope)
 
-    return _waves(activations, variances, samples)
-
-
-def may_add_detail(activations: Activations) -> bool:
-    formulas = jax.tree.leaves(activations, lambda x: isinstance(x, ActivationTable))
-    return any(map(eqx.is_inexact_array, formulas))
+    waves = _waves(activations, variances, samples)
+    return errors._replace(
+        eta_term=jnp.maximum(errors.eta_term, waves.beyond_order(scheme) / size),
+        aliasing=waves.aliased(activations, [scheme])[0] / size,
+        detail=waves.needed_detail(activations, scheme, size),
+    )
 
 
 def _waves(activations: Activations, variances: list[Scalar], samples: Callable) -> Waves:

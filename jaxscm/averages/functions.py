@@ -44,7 +44,7 @@ def hermite_coefficients(
     grid = accuracy.as_resolution(resolution) or _COEFFICIENT_GRID
     request = Request((g,), order, grid)
     _warn_of_bumps((g,), largest)
-    padded = checked_average(_coefficients, (g, variance), request, largest, valid)
+    padded = checked_average(_coefficients, (g, variance), request, (variance,), valid)
     return padded[: order + 1]
 
 
@@ -130,7 +130,7 @@ def _pair_request(
 def _on_covariance(average: Callable[..., Scalar], request: Request, C: Array) -> Scalar:
     valid, largest = inputs.require_covariance("C", C), accuracy.largest_variance(C)
     _warn_of_bumps(request.activations, largest)
-    value = checked_average(average, (*request.activations, C), request, largest, valid)
+    value = checked_average(average, (*request.activations, C), request, (C,), valid)
     kinds = cusps.OF_ONE_AVERAGE if any(len(g.kinks) for g in request.activations) else []
     return marked(value, marks(kinds, (request.activations, C), may_call_host=True))
 

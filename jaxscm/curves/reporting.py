@@ -30,7 +30,7 @@ def reported(curve: Curve, errors: Errors, request: Request, used: Scheme, throw
     if status == Status.SUCCESS:
         return curve
 
-    errors = all_concrete(errors)
+    errors = all_concrete(errors) or errors
     cause = request.likely_cause(used, errors)
     # The averages are always rough at the norms of a runaway, which says nothing of its cause.
     rough = used.order is None and errors.truncation > request.promise and errors.variance < RUNAWAY

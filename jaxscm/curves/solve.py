@@ -135,11 +135,11 @@ def solved(
     with _waiting(progress) as shown, active_log(None) if log else contextlib.nullcontext():
         trajectory, used = _integrated(job, flow, request, shown)
 
-    alpha = trajectory.over_time["times"]
+    times = trajectory.over_time["times"]
     if is_traced:
-        trajectory = with_cusps(trajectory, scenario, start, alpha, throw and not log)
+        trajectory = with_cusps(trajectory, scenario, start, times, throw and not log)
     settings = as_used(stepping, request, used)
-    curve = labelled(trajectory, alpha=alpha, **given, until=until, settings=settings)
+    curve = labelled(trajectory, alpha=times, **given, until=until, settings=settings)
     errors = Errors(**trajectory.errors)
     warn_of_lost_seed(scenario, start, curve.final)
     if has_own_activation(scenario) and inputs.concrete(curve.status) in _ENDED_WELL:

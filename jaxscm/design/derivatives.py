@@ -112,9 +112,8 @@ def sensitivity(
         path: slope_status(curve.status, errors[path], [(curve.eps_g, slopes[path])], promise)
         for path in numbers
     }
-    return Sensitivity(
-        *({path: x[path] for path in numbers} for x in (slopes, errors, status)), curve
-    )
+    slopes, errors = ({path: x[path] for path in numbers} for x in (slopes, errors))
+    return Sensitivity(slopes, errors, status, curve)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -88,7 +88,6 @@ def optimize(
                 shown.note = f"best loss {compiled.best.loss:.6g}"
         except KeyboardInterrupt:
             _warn(descent, "it was interrupted")
-        shown.note = "checking the result"
         return _result(compiled, descent.path)
 
 

@@ -69,7 +69,7 @@ def kernels_of(scenario: Scenario, resolution: object, valid: Verdict) -> tuple[
     """The verdict says whether the series have converged, if that is known only at run time."""
     pair = scenario.student, scenario.teacher
     request = Request(pair, None, as_resolution(resolution))
-    own, cross, alone, offset = checked_average(_samples, pair, request, 1.0, valid)
+    own, cross, alone, offset = checked_average(_samples, pair, request, (np.ones(()),), valid)
     series = [full_dot(_FIT, samples) for samples in (own, cross)]
     tail = jnp.abs(jnp.stack(series))[:, -8:].max() / (jnp.abs(series[0]).max() + 1e-30)
     accurate = tail <= by_precision(float64=1e-7, float32=1e-4)

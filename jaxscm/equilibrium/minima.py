@@ -21,7 +21,7 @@ from jaxscm._core.linalg import eigh, pinv, whitening
 from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import may_be_slow
-from jaxscm.averages import Request, Scheme, largest_variance
+from jaxscm.averages import Request, Scheme
 from jaxscm.averages.accuracy import as_resolution
 from jaxscm.averages.checked import checked_average
 from jaxscm.equilibrium.checks import as_general
@@ -72,10 +72,11 @@ def minimize(
         )
     steps = jnp.asarray(as_count("max_steps", max_steps, 10**6))
     start = unchecked_state(start.Q, start.R, start.v, 0.0)
-    largest = largest_variance(start.Q, scenario.T)
     request = Request(scenario._activations(), None, as_resolution(resolution))
     arguments = scenario, start, alpha, steps
-    Q, R, eps_g, entropy, converged = checked_average(_minimum, arguments, request, largest, valid)
+    Q, R, eps_g, entropy, converged = checked_average(
+        _minimum, arguments, request, (start.Q, scenario.T), valid
+    )
     if throw and (known := concrete(converged)) is not None and not known:
         raise SolveError(f"The descent reached no minimum in {max_steps:,} steps; raise max_steps.")
     Q, R, eps_g, entropy = (nan_unless(converged > 0, x) for x in (Q, R, eps_g, entropy))

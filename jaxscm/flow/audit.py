@@ -17,7 +17,7 @@ from jaxscm.activations.base import Activations
 from jaxscm.activations.table import ActivationTable
 from jaxscm.averages import Errors
 from jaxscm.averages.accuracy import SAFETY, estimate_errors, pairs_may_err
-from jaxscm.averages.detail import may_add_detail, watched_waves
+from jaxscm.averages.detail import with_detail_errors
 from jaxscm.averages.network import NetworkAverages
 from jaxscm.averages.pair import i3_of_pair
 from jaxscm.flow.base import Evidence, SlopeEvidence
@@ -76,14 +76,9 @@ def errors_along(
         of_slope = Errors(0, in_pairs * piled_up / slopes.size, 0, variance)
         if slopes.slow_errors is not None:
             of_slope = _with_slow_errors(of_slope, slopes.slow_errors)
-        if may_err and may_add_detail(formulas):
-            variances = _variances(scenario, states, len(formulas))
-            waves = watched_waves(formulas, variances, slopes.watch)
-            of_slope = of_slope._replace(
-                eta_term=jnp.maximum(of_slope.eta_term, waves.beyond_order(scheme) / slopes.size),
-                aliasing=waves.aliased(formulas, [scheme])[0] / slopes.size,
-                detail=waves.needed_detail(formulas, scheme, slopes.size),
-            )
+        if may_err:
+            fields = formulas, _variances(scenario, states, len(formulas))
+            of_slope = with_detail_errors(of_slope, *fields, scheme, slopes.watch, slopes.size)
         errors = errors.joined(of_slope)
     return Errors(*(jnp.asarray(x, states.Q.dtype) for x in jax.lax.stop_gradient(errors)))
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from jaxscm._core.cusps import marked, marks
 from jaxscm._core.inputs import Verdict, all_of
 from jaxscm._core.settings import with_default_settings
-from jaxscm.averages import Method, Request, Scheme, largest_variance
+from jaxscm.averages import Method, Request, Scheme
 from jaxscm.averages.checked import checked_average
 from jaxscm.model import cusps, equations
 from jaxscm.model.coverage import warn_if_too_wide
@@ -67,8 +67,7 @@ def _evaluate(
     average: Callable[..., Any], scenario: Scenario, state: State, request: Request, valid: Verdict
 ) -> Any:
     warn_if_too_wide(scenario, state.Q, state.bias)
-    largest = largest_variance(state.Q, scenario.T)
-    value = checked_average(average, (scenario, state), request, largest, valid)
+    value = checked_average(average, (scenario, state), request, (state.Q, scenario.T), valid)
     kinds = cusps.of_state(scenario, with_eta_term=request.method is not None)
     return marked(value, marks(kinds, (scenario, state, state.alpha), may_call_host=True))
 

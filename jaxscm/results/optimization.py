@@ -23,8 +23,13 @@ from jaxscm.results.records import from_record, to_record
 from jaxscm.results.stamp import descriptions, stamped
 
 FORMAT = "jaxscm.optimization"
-_NUMBERS = {"loss": float, "refined_loss": float, "gradient_norm": float}
-_FLAGS = {"converged": bool, "gain_survives": bool}
+_NUMBERS: dict[str, Callable[[Any], Any]] = {
+    "loss": float,
+    "gradient_norm": float,
+    "converged": bool,
+    "refined_loss": float,
+    "gain_survives": bool,
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,7 +73,7 @@ class Optimization:
 
 def to_dataset(result: Optimization) -> "xarray.Dataset":
     variables: dict[str, Any] = {"losses": (("step",), np.asarray(result.losses))}
-    variables |= {name: ((), float(getattr(result, name))) for name in _NUMBERS | _FLAGS}
+    variables |= {name: ((), float(getattr(result, name))) for name in _NUMBERS}
 
     def stored(best: Array, history: Array) -> dict[str, Any]:
         number = sum(name.startswith("params_") for name in variables)
@@ -125,8 +130,8 @@ def from_dataset(dataset: "xarray.Dataset") -> Optimization:
             case {"keys": keys}:
                 return dict(zip(keys, each("values"), strict=True))
             case {"function": record}:
-                structure = jax.tree.structure(from_record(record))
-                return structure.unflatten(each("values")[: structure.num_leaves])
+                leaves, structure = jax.tree.flatten(from_record(record))
+                return jax.tree.unflatten(structure, each("values")[: len(leaves)])
         return outline["fixed"]
 
     return Optimization(
@@ -134,7 +139,7 @@ def from_dataset(dataset: "xarray.Dataset") -> Optimization:
         history=rebuilt(described["params"], "history"),
         losses=jnp.asarray(dataset["losses"].values),
         rejected=described["rejected"],
-        **{name: kind(dataset[name]) for name, kind in (_NUMBERS | _FLAGS).items()},
+        **{name: kind(dataset[name]) for name, kind in _NUMBERS.items()},
     )
 
 

@@ -164,8 +164,9 @@ class StableController(eqx.Module):
         rtol = self.tolerance.rtol
         excess, slope = slopes.judged(field.flow, watch, rtol, record.slope, *end, error, noise)
         if self.is_stabilized:
-            changes = watch.tangent((*states, error))  # A slope may have seeds that y lacks.
-            excess = jnp.maximum(excess, self.tolerance.in_seeds(flow, *changes, noise))
+            # A slope may have seeds that y lacks.
+            dy0, dy1, d_error = watch.tangent((*states, error))
+            excess = jnp.maximum(excess, self.tolerance.in_seeds(flow, dy0, dy1, d_error, noise))
         return watch.worst(excess), slope
 
     def _has_learned(self, step: Attempt) -> Bool[Array, ""] | bool:

@@ -142,14 +142,17 @@ class Loop(eqx.Module):
 
     def _towards_target(self, last: Position) -> tuple[Any, Callable, Callable]:
         """The last step's interpolation, and y and the measure's excess as functions of time."""
-        between = self.solver.interpolation_cls(**last.own[self.phase].last_step)
+        until = self.until
+        last_step = last.own[self.phase].last_step
+        assert until is not None and last_step is not None
+        between = self.solver.interpolation_cls(**last_step)
 
         def y_at(t: Scalar) -> Y:
             return jnp.where(self.has_passed_target(last), between.evaluate(t), last.y)
 
         def excess(t: Scalar) -> Scalar:
             """Nearly linear in t where the measure decays, and finite where it is zero."""
-            return jnp.log((self.field.flow.measure(t, y_at(t)) / self.until + 1) / 2)
+            return jnp.log((self.field.flow.measure(t, y_at(t)) / until + 1) / 2)
 
         return between, y_at, excess
 

@@ -37,7 +37,7 @@ class _Ending(NamedTuple):
 class _WayBack(NamedTuple):
     """All but the first three are gradients."""
 
-    tape: Tape
+    tape: Any
     steps_left: Count
     outputs_left: Count
     footing: Flat
@@ -83,7 +83,7 @@ def _gradients(
         blank, unflattened = ravel_pytree(loop.footing(first))
         back = _WayBack(
             tape,
-            steps_left=tape.count,
+            steps_left=tape.kept,
             outputs_left=outputs_left,
             footing=jnp.zeros_like(blank).at[: len(point)].set(point),
             last_step=_only_if(loop.has_passed_target(last), last_steps[loop.phase]),
@@ -112,7 +112,7 @@ def _through_phase(
 
     def one_step(back: _WayBack) -> _WayBack:
         """Goes back over the last step that is left, or else towards it from a stored one."""
-        tape = back.tape
+        tape: Tape = back.tape
         number, before = tape.latest(back.steps_left - 1)
         end = tape.ends[number]
         crosses = tape.crossings[number]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxscm._core.precision import Scalar
 
@@ -23,7 +23,7 @@ Count = Int[Array, ""]
 class Tape(NamedTuple):
     """Within a loop, its large arrays are `buffers`, which can only be indexed and written."""
 
-    count: Count  # Of the steps that were kept.
+    kept: Count  # How many steps.
     ends: Any
     crossings: Any  # Whether each step ends at a jump of the rates.
     numbers: Int[Array, "rows base"]  # Of the steps whose states are stored.
@@ -45,13 +45,13 @@ class Tape(NamedTuple):
         return self.ends, self.crossings, self.states
 
     def after(
-        self, state: Float[Array, " size"], end: Scalar, crosses: Bool[Array, ""], kept: Array
+        self, state: Float[Array, " size"], end: Scalar, crosses: Any, is_kept: Array
     ) -> "Tape":
-        """A step that was not `kept` is overwritten by the next."""
-        return self.storing(self.count, state)._replace(
-            count=self.count + kept,
-            ends=self.ends.at[self.count].set(end),
-            crossings=self.crossings.at[self.count].set(crosses),
+        """A step that was not kept is overwritten by the next."""
+        return self.storing(self.kept, state)._replace(
+            kept=self.kept + is_kept,
+            ends=self.ends.at[self.kept].set(end),
+            crossings=self.crossings.at[self.kept].set(crosses),
         )
 
     def storing(self, number: Count, state: Float[Array, " size"]) -> "Tape":

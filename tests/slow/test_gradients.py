@@ -45,7 +45,8 @@ def weighted(p, weights, rtol=None):
     return weights @ jnp.append(curve.eps_g, others)
 
 
-gradient, precisely = jax.jit(jax.grad(weighted)), jax.jit(functools.partial(weighted, rtol=1e-14))
+gradient = jax.grad(weighted)
+precisely = jax.jit(functools.partial(weighted, rtol=1e-14))
 
 
 def direction(name):
@@ -67,10 +68,10 @@ def test_every_number_of_the_problem(name):
 
 def test_sensitivity_agrees_with_reverse_mode_at_every_time():
     wrt = ["eta", "start", "noise_std", "weight_decay", "drift", "eta_v", "T", "teacher_v"]
-    result = scm.sensitivity(*problem(NUMBERS), wrt)
+    result = scm.sensitivity(*problem(NUMBERS), wrt, rtol=1e-11)  # Each mode takes its own steps.
     assert {*result.slopes, "alpha"} == set(NUMBERS)
     for time in range(2):
-        slopes = gradient(NUMBERS, jnp.eye(3)[time])
+        slopes = gradient(NUMBERS, jnp.eye(3)[time], 1e-11)
         for name in result.slopes:
             np.testing.assert_allclose(result[name][time], slopes[name], rtol=1e-8, atol=1e-14)
 

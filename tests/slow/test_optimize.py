@@ -96,7 +96,7 @@ def test_a_second_optimisation_with_other_numbers_compiles_nothing():
 def test_it_says_whether_it_has_converged():
     short, long = (scm.optimize(log_error, 0.2, optax.sgd(0.02), steps) for steps in (2, 30))
     assert (short.converged, long.converged) == (False, True)
-    assert short.gradient_norm == pytest.approx(20 * (1 - short.params), rel=1e-5)
+    assert short.gradient_norm == pytest.approx(20 * (1 - float(short.params)), rel=1e-5)
     assert "not converged" in repr(short)
     assert long.refined_loss == pytest.approx(np.log(0.525) - 10, abs=1e-4)
 

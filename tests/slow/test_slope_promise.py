@@ -92,7 +92,7 @@ def test_a_kink_that_only_the_slope_has_is_named():
 
 
 def test_each_slope_has_its_own_error_and_status():
-    """With 8 terms the curve is good to 1e-2, and the slope by η is far worse than that by noise."""
+    """Too short a series spoils the slope by η, and not that by a noise which is zero."""
     problem = scm.Scenario("erf", "erf", [[1]], eta=2.0)
     wrt = ["eta", "noise_std"]
     exact = scm.sensitivity(problem, START, [2, 10], wrt)
@@ -108,7 +108,7 @@ def test_each_slope_has_its_own_error_and_status():
 
 
 def test_a_slope_is_followed_through_implicit_steps_while_the_run_rests():
-    """y′ = −y + η(α) for the slope by a decay that swings about zero, as cos ωα + 1 does."""
+    """The slope y of R by the size of a swinging decay has y′ = −y − (1 + cos ωα)."""
     omega = 2e-3
 
     def overlap(c):
@@ -127,7 +127,7 @@ def test_a_slope_is_followed_through_implicit_steps_while_the_run_rests():
 
 
 def log_error_of_one_unit(g, eta, end=None):
-    """In a = R − 1 and b² = Q − R², which leave no cancellation. Or the time at which it is 1e-10."""
+    """Or, with no `end`, the time at which ε_g is 1e-10. It follows a = R − 1 and b² = Q − R²."""
     (y, y_weights), (u, u_weights) = normal_rule(121), normal_rule(41)
     y = y[:, None]
     weights = np.outer(y_weights, u_weights)
@@ -174,3 +174,19 @@ def test_the_slope_of_the_logarithm_of_a_tiny_error(g):
     ends = [log_error_of_one_unit(g, 0.5 + h, end) for h in (1e-3, -1e-3)]
     expected = end * (2 * 0.5 - 2) if g == "linear" else (ends[0] - ends[1]) / 2e-3
     assert jax.grad(log_error)(0.5) == pytest.approx(expected, rel=1e-3 if g == "tanh" else 5e-5)
+
+
+def test_the_slope_of_the_rates_is_refined_too():
+    def rate(c):
+        problem = scm.Scenario(lambda x: jnp.tanh(x) + c * jnp.sin(8 * x), "linear", [[1]])
+        return scm.rates(problem, scm.State([[0.5]], [[0]])).Q[0, 0]
+
+    def directly(c):
+        """With R = 0, the teacher's output only adds its variance to the squared error."""
+        z, weights = normal_rule(801)
+        x = 0.5**0.5 * z
+        value = np.tanh(x) + c * np.sin(8 * x)
+        slope = np.cosh(x) ** -2 + 8 * c * np.cos(8 * x)
+        return weights @ (-2 * slope * value * x + slope**2 * (1 + value**2))
+
+    assert jax.grad(rate)(0.0) == pytest.approx(directly(1e-20j).imag / 1e-20, rel=1e-3)
