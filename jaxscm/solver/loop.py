@@ -220,16 +220,16 @@ class Loop(eqx.Module):
     def _attempt(self, old: Footing, end: Scalar, crosses: Any) -> tuple[Y, Any, dict, PyTree]:
         """The new y, its error, the arguments of the interpolation, and the solver's state."""
         if self.field.differentiated:
-            end = self._moving(old.t, end, crosses)
+            end = self._moving(end, crosses)
         jumped = False if old.jumped is None else old.jumped
         y1, estimate, dense, solver, _ = self.solver.step(
             TERM, old.t, end, old.y, self.field, old.solver, jumped
         )
         return y1, estimate, {"t0": old.t, "t1": end, **dense}, solver
 
-    def _moving(self, start: Scalar, end: Scalar, crosses: Bool[Array, ""]) -> Scalar:
-        """A step's end moves with the jump or the last time that it meets, or with its start."""
-        anchor = start
+    def _moving(self, end: Scalar, crosses: Bool[Array, ""]) -> Scalar:
+        """A step's end moves with the jump or the last time that it meets. All others stay put."""
+        anchor = end
         if self.field.jumps is not None:
             anchor = jnp.where(crosses, self.field.jumps.moving(end), anchor)
         anchor = jnp.where(end == self.t1, self.t1, anchor)
