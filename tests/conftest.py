@@ -16,7 +16,7 @@ matplotlib.use("Agg")
 LONGEST = (
     *("notebooks", "pages", "slow_terms", "long", "references", "gradients", "wider", "optimize"),
     *("fixed_points", "study", "every_field", "jax_habits", "surrogate", "accuracy", "terms"),
-    *("sweep", "store", "cli"),
+    *("slope_promise", "cusps", "slope_draws", "sweep", "store", "cli"),
 )
 
 

@@ -76,7 +76,9 @@ def _is_met(find: Callable[..., Cusp], problem: tuple) -> Bool[Array, ""]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _zero_at(order: int, message: str, is_here: Array, position: Array) -> Array:
-    return jnp.where(is_here, 0, jnp.zeros_like(jax.lax.stop_gradient(position)) * position)
+    """The `where` makes `vmap` batch it as it does the rule's results. XLA removes it."""
+    zeros = jnp.zeros_like(position)
+    return jnp.where(is_here & (position > 0), zeros, zeros)
 
 
 @_zero_at.defjvp

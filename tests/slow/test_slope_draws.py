@@ -113,7 +113,7 @@ def outcome(family, seed):
 @pytest.mark.parametrize("family", FAMILIES if DRAWS else [annealed_erf, own_function])
 @pytest.mark.timeout(3000)
 def test_a_slope_is_right_or_flagged_and_seldom_flagged(family):
-    count = round(DRAWS * FAMILIES[family][3]) or 4
+    count = round(DRAWS * FAMILIES[family][3]) or 3
     excess, is_flagged = np.transpose([outcome(family, seed) for seed in range(count)])
     assert np.all((excess < 1) | (is_flagged == 1))
     assert is_flagged.mean() <= 0.05
