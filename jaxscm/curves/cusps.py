@@ -35,4 +35,4 @@ def with_cusps(
 
 @jax.jit
 def _with_the_end(times: Times, end: Scalar) -> Times:
-    return jnp.append(times, jnp.where(end == times[-1], times[-1], end))
+    return jnp.append(times, jnp.where(end == times[-1], times[-1], jax.lax.stop_gradient(end)))

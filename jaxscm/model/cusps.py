@@ -218,8 +218,10 @@ def _switch_at_result(scenario: Scenario, start: State, times: Times) -> Cusp:
 
 def _switch_at_start(scenario: Scenario, start: State, times: Times) -> Cusp:
     found = _switches(scenario, start.alpha[None])
+    # No function is read before α = 0, so what a user's does there is no jump.
+    is_here = found.is_jump & (found.is_here | (start.alpha > 0))
     is_later = times > start.alpha
-    return Cusp(found.time - start.alpha, found.is_jump, lambda x: jnp.where(is_later, x.sum(), 0))
+    return Cusp(found.time - start.alpha, is_here, lambda x: jnp.where(is_later, x.sum(), 0))
 
 
 def _two_switches(scenario: Scenario, start: State, times: Times) -> Cusp:

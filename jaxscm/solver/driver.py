@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -70,10 +71,12 @@ def run(job: Job) -> Iterator[Trajectory]:
     if not is_eager:
         if job.stepping.solver is not None or not may_be_long(job.flow, times):
             job = replace(job, phases=(Phase.EXPLICIT,))
-        # Under plain `grad`, the derivative's rules compile programs of their own, and faster.
-        is_plain_grad = is_traced(job) and all_concrete(job) is not None
-        program = integrate if is_plain_grad else _nested
-        whole = program(job, job.stepping.adjoint is None and is_in_forward_mode(job))
+        forward = job.stepping.adjoint is None and is_in_forward_mode(job)
+        if is_traced(job) and all_concrete(job) is not None:
+            # Under plain `grad`, the derivative's rules compile programs of their own, and faster.
+            whole = integrate(jax.tree.map(jnp.asarray, job), forward)
+        else:
+            whole = _nested(job, forward)
         yield whole._replace(over_time=_compiled_unpadded(whole.over_time, times))
         return
 

@@ -85,13 +85,18 @@ def test_a_jump_at_an_output_time_spoils_only_that_slope_at_that_time(kind):
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-9)
 
 
+def test_a_jump_that_does_not_move_takes_no_slope_away():
+    found = jax.grad(lambda first: overlaps(SWITCHED["named"](2.0, first), [1, 2, 3])[1])(0.7)
+    assert found == pytest.approx(1.8 * np.exp(-1.4), rel=1e-5)
+
+
 def test_a_mere_corner_at_an_output_time_has_its_slope():
     found = jax.grad(lambda time: overlaps(piecewise_linear([0, time], [1, 0]), [2.0])[0])(2.0)
     assert found == pytest.approx(0.45 * np.exp(-1), rel=1e-5)
 
 
 def test_two_jumps_at_one_time_can_move_only_together():
-    def both(p, **options):
+    def both(p):
         decay = piecewise_constant([p[0] + p[1]], [0, 0.3])
         return overlaps(piecewise_constant([p[0]], [0.7, 0.2]), [1, 3], weight_decay=decay)
 
