@@ -1,6 +1,6 @@
 """What a gradient costs: beside a solve, on its first call, and in memory.
 
-    python benchmarks/gradients.py [ratios] [first-calls] [memory]
+    python benchmarks/gradients.py [ratios] [first-calls] [memory] [design]
 
 Run it on a CPU or a GPU. First calls and memory are measured in a fresh process each.
 """
@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from measure import compare, in_a_fresh_process, machine, peak_memory, print_table
 from references import CASES, problem
 
@@ -99,8 +100,26 @@ def memory() -> list[list[str]]:
     return rows
 
 
+def design(how: str) -> list[str]:
+    """The spline with the η² term and default settings, and then again with other numbers."""
+    scenario, values, _ = problems()["a spline, η = 0.5"]
+
+    def seconds(eta: float, first: Any) -> str:
+        def error(p: Any) -> Any:
+            return scm.solve(scenario(p).replace(eta=eta), START, [END]).eps_g[-1]
+
+        began = time.perf_counter()
+        if how == "optimize":
+            scm.optimize(error, first, optax.adam(1e-3), steps=10, progress=False)
+        else:
+            jax.block_until_ready(jax.grad(error)(first))
+        return f"{time.perf_counter() - began:.1f} s"
+
+    return [f"`{how}`", seconds(0.5, values), seconds(0.45, 1.01 * values)]
+
+
 def main() -> None:
-    parts = sys.argv[1:] or ["first-calls", "memory", "ratios"]
+    parts = sys.argv[1:] or ["first-calls", "memory", "design", "ratios"]
     # This process touches JAX last, since it would then hold a GPU's memory.
     print(in_a_fresh_process(machine), end="\n\n")
     if "first-calls" in parts:
@@ -109,6 +128,9 @@ def main() -> None:
         print_table(["case", "relative error", "first gradient", "warm"], rows)
     if "memory" in parts:
         print_table(["α", "steps", "peak memory"], in_a_fresh_process(memory))
+    if "design" in parts:
+        rows = (in_a_fresh_process(design, how) for how in ("jax.grad", "optimize"))
+        print_table(["a spline, by", "first call", "with other numbers"], rows)
     if "ratios" in parts:
         header = [f"{COUNT} parameters of", "solve", "gradient", "ratio", "first gradient"]
         print_table(header, map(ratio, problems()))

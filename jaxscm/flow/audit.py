@@ -15,8 +15,8 @@ from jaxscm._core.batching import bounded_vmap
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.activations.base import Activations
 from jaxscm.activations.table import ActivationTable
-from jaxscm.averages import Errors
-from jaxscm.averages.accuracy import SAFETY, estimate_errors, pairs_may_err
+from jaxscm.averages import Errors, Scheme
+from jaxscm.averages.accuracy import SAFETY, pairs_may_err
 from jaxscm.averages.detail import with_detail_errors
 from jaxscm.averages.network import NetworkAverages
 from jaxscm.averages.pair import i3_of_pair
@@ -39,30 +39,27 @@ def errors_along(
 
     `formulas` are the activations as they were before the run made tables of them.
     """
-
-    @functools.cache
-    def gaps(has_cut: bool) -> Float[Array, "waypoints n"]:
-        finer = (scheme if has_cut else scheme.untruncated()).finer()
-        reference = equations.averages_for(scenario, finer.without_eta_term())
-        at = functools.partial(_gaps_in_pairs, scenario, averages, reference)
-        return bounded_vmap(at, reference.sizes(states.Q.shape[1])[0])(states)
-
     scheme = averages.scheme
-    may_err = pairs_may_err(scheme, scenario._activations())
     # An error in the rates piles up for as long as it lasts, or until the slowest mode relaxes.
     speed = jnp.maximum(*jax.vmap(scenario._speeds)(states.alpha))
     elapsed = jnp.sum(jnp.diff(states.alpha) * jnp.maximum(speed[1:], speed[:-1]))
     piled_up = jnp.clip(elapsed, 1, _MOST_PILED_UP)
     variance = jnp.maximum(states.Q.max(), scenario.T.max())
 
-    gap = (lambda finer: jnp.abs(gaps(finer.order is scheme.order)).max()) if may_err else None
-    errors = estimate_errors(scheme, gap, None, variance)
-    tables = [g for g in (scenario.student, scenario.teacher) if isinstance(g, ActivationTable)]
-    errors = errors._replace(
-        table=_MOST_PILED_UP * sum(table.error(variance) for table in tables),
-        truncation=jnp.maximum(errors.truncation, evidence.slack),
-        pairs=jnp.maximum(errors.pairs, evidence.slack) * piled_up,
+    def gaps(finer: Scheme) -> Float[Array, "waypoints n"]:
+        reference = equations.averages_for(scenario, finer.without_eta_term())
+        at = functools.partial(_gaps_in_pairs, scenario, averages, reference)
+        return bounded_vmap(at, reference.sizes(states.Q.shape[1])[0])(states)
+
+    may_err = pairs_may_err(scheme, scenario._activations())
+    in_pairs = gaps(scheme.finer()) if may_err else jnp.zeros((len(states.Q), 1))
+    in_cut = 0 if scheme.order is None else gaps(scheme.untruncated().finer())
+    pairs, cut = (
+        jnp.maximum(SAFETY * jnp.abs(x).max(), evidence.slack) for x in (in_pairs, in_cut)
     )
+    tables = [g for g in (scenario.student, scenario.teacher) if isinstance(g, ActivationTable)]
+    in_tables = _MOST_PILED_UP * sum(table.error(variance) for table in tables)
+    errors = Errors(jnp.maximum(pairs, cut), pairs * piled_up, 0, variance, table=in_tables)
     if evidence.slow_errors is not None and evidence.slow_tails is not None:
         has_own = len(evidence.slow_errors) > 1  # A closed form truncates nothing.
         errors = _with_slow_errors(errors, evidence.slow_errors)._replace(
@@ -71,9 +68,8 @@ def errors_along(
         )
 
     if (slopes := evidence.slopes) is not None:
-        in_pairs = _in_slope(gaps(True), states, slopes) if may_err else 0
-        in_pairs = jnp.maximum(SAFETY * in_pairs, evidence.slack)
-        of_slope = Errors(0, in_pairs * piled_up / slopes.size, 0, variance)
+        gap = jnp.maximum(SAFETY * _in_slope(in_pairs, states, slopes), evidence.slack)
+        of_slope = Errors(0, gap * piled_up / slopes.size, 0, variance)
         if slopes.slow_errors is not None:
             of_slope = _with_slow_errors(of_slope, slopes.slow_errors)
         if may_err:

@@ -73,11 +73,11 @@ def _solver_and_controller(
     else:
         method = Stabilized6()
 
-    solver = method
     longest = (t1 - t0) / _LEAST_STEPS if flow.may_hide_features else None
     first_step = jnp.fmin(0.02 / flow.speed(t0), t1 - t0 if longest is None else longest)
+    solver = method
     if field.history is not None:
-        solver = Multirate(solver, slow_tolerance)
+        solver = Multirate(method, slow_tolerance)
         # At a start with a tiny norm, the derivative of the first sample is mostly rounding.
         caution = 300 if field.differentiated else 1
         first_step = jnp.fmin(first_step, first_interval(slow_tolerance, field, t0) / caution)

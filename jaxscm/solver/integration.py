@@ -158,7 +158,9 @@ def _is_grazing(run: _Run, last: Position) -> Bool[Array, ""] | None:
     if run.loops[0].field.watch is None:  # It matters only to slopes.
         return jnp.array(False)
     loops, last = jax.lax.stop_gradient((run.loops, last))
-    return jnp.any(jnp.stack([loop.grazes_target(last) for loop in loops]))
+    crossings = filter(None, (loop.crossing(last) for loop in loops))
+    rtol = loops[0].controller.tolerance.rtol
+    return jnp.any(jnp.stack([crossing.is_grazing(last.t, rtol) for crossing in crossings]))
 
 
 def _finished(run: _Run, last: Position, paused: Array | None) -> Any:

@@ -9,7 +9,6 @@ it, and the result does not depend on where the pauses fall.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffrax
@@ -28,13 +27,12 @@ from jaxscm.solver.controller import ControllerState, StableController
 from jaxscm.solver.jumps import past
 from jaxscm.solver.options import Phase, Resumption
 from jaxscm.solver.tape import Tape
-from jaxscm.solver.target import first_root, is_grazing, may_pass_over
+from jaxscm.solver.target import Crossing, may_pass_over
 
 TERM = diffrax.ODETerm(rates)
 # A bound on the copies of y in a `Position`: a step's stages, the waypoints, and the samples and
 # errors of a slow part. The exact count is known only once the solver has been traced.
 _MOST_COPIES = 96
-_GRAZING = 1e5  # In units of rtol: an error of the measure over that which it causes in a slope.
 
 
 def paused_size(flow: Flow, times: int) -> int:
@@ -140,36 +138,20 @@ class Loop(eqx.Module):
     def has_passed_target(self, last: Position) -> Bool[Array, ""]:
         return last.met_target & self._has_turn(last)
 
-    def _towards_target(self, last: Position) -> tuple[Any, Callable, Callable]:
-        """The last step's interpolation, and y and the measure's excess as functions of time."""
-        until = self.until
+    def crossing(self, last: Position) -> Crossing | None:
         last_step = last.own[self.phase].last_step
-        assert until is not None and last_step is not None
+        if self.until is None or last_step is None:
+            return None
         between = self.solver.interpolation_cls(**last_step)
-
-        def y_at(t: Scalar) -> Y:
-            return jnp.where(self.has_passed_target(last), between.evaluate(t), last.y)
-
-        def excess(t: Scalar) -> Scalar:
-            """Nearly linear in t where the measure decays, and finite where it is zero."""
-            return jnp.log((self.field.flow.measure(t, y_at(t)) / until + 1) / 2)
-
-        return between, y_at, excess
+        return Crossing(self.field.flow, self.until, between, self.has_passed_target(last), last.y)
 
     def at_target(self, last: Position) -> Position:
         """With the time and the state at the target, if a step of this phase has passed it."""
-        if self.until is None:
+        crossing = self.crossing(last)
+        if crossing is None:
             return last
-        between, y_at, excess = self._towards_target(last)
-        t = first_root(excess, between.t0, between.t1)
-        return last._replace(t=jnp.where(self.has_passed_target(last), t, last.t), y=y_at(t))
-
-    def grazes_target(self, last: Position) -> Bool[Array, ""]:
-        """Whether `last`, which is at the target, is too near the measure's low to have a slope."""
-        doubt = jnp.minimum(_GRAZING * self.controller.tolerance.rtol, 1e-4)
-        return self.has_passed_target(last) & is_grazing(
-            self._towards_target(last)[2], last.t, doubt
-        )
+        t = crossing.time()
+        return last._replace(t=jnp.where(crossing.has_passed, t, last.t), y=crossing.y_at(t))
 
     def beginning(self, y0: Y) -> Position:
         step_end, controller = self.controller.beginning_at(self.field, self.t0, y0)

@@ -6,7 +6,7 @@ the target, or show that it is not reached.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ _NODES = -np.cos(np.linspace(0, np.pi, 7))
 _FINE = chebvander(np.linspace(-1, 1, 64), 6) @ np.linalg.inv(chebvander(_NODES, 6))
 _DOUBT = 3e-3  # How far that may be off, as a part of the measure's range on the step.
 _ITERATIONS = 20
+# An error of the measure, over how far that falls below the target, is that of the time's slope.
+_GRAZING = 1e5  # That fall in units of rtol.
+_DEEPEST_GRAZING = 1e-4
 
 
 def may_pass_over(flow: Flow, y0: Y, between: Any, until: Scalar) -> Bool[Array, ""]:
@@ -40,17 +43,37 @@ def _may_be_missed(excess: Float[Array, " n"], noise: Scalar) -> Bool[Array, ""]
     return doubtful & (jnp.ptp(excess) > noise)
 
 
-def is_grazing(excess: Callable[[Scalar], Scalar], t: Scalar, doubt: Scalar) -> Bool[Array, ""]:
-    """Whether a function that is zero at t turns or levels off before it is below −`doubt`."""
+class Crossing(NamedTuple):
+    """The last step of a run, which `has_passed` the target or else has left the state `y`."""
 
-    def slope(t: Scalar) -> Scalar:
-        return jax.jvp(excess, [t], [jnp.ones_like(t)])[1]
+    flow: Flow
+    until: Scalar
+    between: Any
+    has_passed: Bool[Array, ""]
+    y: Y
 
-    first, second = jax.jvp(slope, [t], [jnp.ones_like(t)])
-    return first * first < doubt * second
+    def y_at(self, t: Scalar) -> Y:
+        return jnp.where(self.has_passed, self.between.evaluate(t), self.y)
+
+    def _excess(self, t: Scalar) -> Scalar:
+        """Nearly linear in t where the measure decays, and finite where it is zero."""
+        return jnp.log((self.flow.measure(t, self.y_at(t)) / self.until + 1) / 2)
+
+    def time(self) -> Scalar:
+        return _first_root(self._excess, self.between.t0, self.between.t1)
+
+    def is_grazing(self, t: Scalar, rtol: Scalar) -> Bool[Array, ""]:
+        """Whether the measure turns or levels off so soon after t that t has no usable slope."""
+
+        def slope(t: Scalar) -> Scalar:
+            return jax.jvp(self._excess, [t], [jnp.ones_like(t)])[1]
+
+        first, second = jax.jvp(slope, [t], [jnp.ones_like(t)])
+        depth = jnp.minimum(_GRAZING * rtol, _DEEPEST_GRAZING)
+        return self.has_passed & (first * first < depth * second)
 
 
-def first_root(function: Callable[[Scalar], Scalar], first: Scalar, last: Scalar) -> Scalar:
+def _first_root(function: Callable[[Scalar], Scalar], first: Scalar, last: Scalar) -> Scalar:
     """Of a function that falls through zero once. Newton's steps give it its derivatives."""
 
     def improve(_: int, bracket: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
