@@ -5,6 +5,7 @@ here, each with its reason. A function that takes every field gets many at once,
 number compiles nothing.
 """
 
+import functools
 import inspect
 import warnings
 
@@ -15,6 +16,7 @@ import pytest
 import jaxscm as scm
 from jaxscm import analysis, comparison, equilibrium
 from jaxscm.activations import Slope, swish
+from jaxscm.curves.solve import solved
 from jaxscm.model import declared
 
 
@@ -166,12 +168,13 @@ def test_a_function_that_is_built_on_solve(function, monkeypatch):
     given = EVERYTHING.replace(small_eta=False, spherical=True)
     seen = []
 
-    def watched(problem, start, *others, **options):
+    def watched(function, problem, start, *others, **options):
         seen.append(problem)
-        return scm.solve(PLAIN, start, *others, **options)
+        return function(PLAIN, start, *others, **options)
 
     for module in ("design.derivatives", "comparison", "analysis.fastest"):
-        monkeypatch.setattr(f"jaxscm.{module}.solve", watched)
+        monkeypatch.setattr(f"jaxscm.{module}.solve", functools.partial(watched, scm.solve))
+    monkeypatch.setattr("jaxscm.design.derivatives.solved", functools.partial(watched, solved))
     BUILT_ON_SOLVE[function](given)
     varied = {"compare": {"eta": given.eta}, "functional_derivative": {"student": given.student}}
     assert seen[0] == given

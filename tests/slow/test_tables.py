@@ -10,7 +10,7 @@ import jaxscm as scm
 from jaxscm.activations.custom import as_activation
 from jaxscm.activations.table import tabulate
 from jaxscm.averages import tables
-from jaxscm.model import validation
+from jaxscm.flow.network import NetworkFlow
 
 NEAR_KINKS = np.add.outer([-1, 0, 0.3, 1], [-1e-9, 1e-9]).ravel()
 X = np.r_[3 * np.random.default_rng(0).normal(size=2000), NEAR_KINKS]
@@ -86,10 +86,11 @@ def test_a_run_that_outgrows_its_table_is_solved_again_without(monkeypatch):
     def rippled(x):
         return x + 1e-2 * jnp.exp(-((x - 9) ** 2)) * jnp.sin(30 * x)
 
-    tried, with_tables = [], validation.with_tables
+    tried, averaged_by = [], NetworkFlow.averaged_by
     monkeypatch.setattr(
-        "jaxscm.flow.network.with_tables",
-        lambda problem, scheme: tried.append(scheme.tables[0]) or with_tables(problem, scheme),
+        NetworkFlow,
+        "averaged_by",
+        lambda flow, scheme: tried.append(scheme.tables[0]) or averaged_by(flow, scheme),
     )
     problem = scenario(rippled, "linear", [[1]], teacher_v=[3])
     with pytest.warns(scm.AccuracyWarning):

@@ -205,7 +205,7 @@ def test_no_program_calls_the_host_unless_it_fails(monkeypatch):
         return compile(lowered, *options)
 
     monkeypatch.setattr(compiling, "compile_in_background", watched)
-    monkeypatch.setattr("jaxscm.design.compiled_loss.compile_in_background", watched)
+    monkeypatch.setattr("jaxscm._core.programs.compile_in_background", watched)
     problem, start = scenario("linear", T=[[1]]), scm.State([[0.1]], [[0]])
     scm.sweep(problem, start, [50], {"eta": [1]}, until=1e-3, wrt="eta", max_steps=999)
 
@@ -213,7 +213,7 @@ def test_no_program_calls_the_host_unless_it_fails(monkeypatch):
         return scm.solve(problem.replace(eta=eta), start, [1]).eps_g[-1]
 
     scm.optimize(lambda etas: jax.vmap(loss)(etas).sum(), np.ones(2), optax.sgd(0.1), 1)
-    assert len(texts) == 2
+    assert len(texts) == 3  # The sweep, the gradient, and the check with finer solves.
     assert not any("callback" in text for text in texts)
 
 
