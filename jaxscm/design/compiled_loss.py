@@ -26,6 +26,8 @@ from jaxscm.curves.failures import FailureLog, active_log
 
 INACCURATE = Status.INACCURATE.name
 NOT_FINITE = "NOT_FINITE"
+# A gradient with a smaller relative error leads downhill as well, and is worth no compilation.
+_MISLEADING = 0.03
 # What each fault of a trial means. But for the last, they are the names of statuses.
 FAULTS = {
     INACCURATE: "the averages lose accuracy (declare any kinks, raise `resolution` or the order of "
@@ -43,7 +45,7 @@ class Trial(NamedTuple):
     loss: float
     gradient: Any
     fault: str | None
-    is_rough: bool = False  # Whether the gradient may miss its promise.
+    is_rough: bool = False  # Whether the gradient may be so far off that it misleads.
 
     @property
     def gradient_norm(self) -> float:
@@ -111,7 +113,7 @@ class CompiledLoss:
             loss, gradient, worst = self._run(params)
             finite = all(np.isfinite(x).all() for x in jax.tree.leaves((loss, gradient)))
             status, errors = self._log.outcome(worst)
-            is_rough = status == Status.SUCCESS and errors.slope > 0
+            is_rough = status == Status.SUCCESS and errors.slope > _MISLEADING
             is_promising = finite and float(loss) < self.best.loss
             if (is_rough or status == Status.INACCURATE) and is_promising and self._refine(errors):
                 continue
