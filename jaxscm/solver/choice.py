@@ -58,7 +58,8 @@ def _solver_and_controller(
     flow = field.flow
     rtol = job.stepping.rtol
     atol = job.stepping.atol
-    if field.differentiated and job.slope_tolerances is not None:
+    # An implicit step is judged between its nodes, which leaves its slopes room enough.
+    if field.differentiated and phase == Phase.EXPLICIT and job.slope_tolerances is not None:
         rtol, atol = job.slope_tolerances
     amplification = jax.lax.stop_gradient(flow.amplification(y0))
     step_rtol = jnp.maximum(rtol / amplification, jnp.minimum(rtol, 50 * epsilon()))
