@@ -65,6 +65,11 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_under_plain_grad(tree: object) -> bool:
+    """Whether it is traced for its slopes alone, so that all its values are known."""
+    return is_traced(tree) and all_concrete(tree) is not None
+
+
 @with_default_settings
 def as_array(name: str, value: object, ndim: int | None) -> Float[Array, "..."]:
     """Finite floats with `ndim` axes, or with any. Constants stay inspectable even under `jit`."""

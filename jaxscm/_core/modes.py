@@ -53,8 +53,8 @@ def is_in_forward_mode(tree: PyTree) -> bool:
     return any(map(has_forward_tangent, jax.tree.leaves(tree)))
 
 
-def in_any_mode(function: Watched) -> Function:
-    """Computes the whole Jacobian in forward mode, which any mode can then use, to any order."""
+def _with_rule(function: Watched, linearized: Callable[[PyTree, PyTree], tuple]) -> Function:
+    """`linearized(inputs, changes)` gives the values, their change and the other results."""
     wrapped = eqx.filter_custom_jvp(lambda inputs: _batched_like(inputs, function(inputs, None)))
 
     @wrapped.def_jvp
@@ -62,12 +62,21 @@ def in_any_mode(function: Watched) -> Function:
     def rule(primals: PyTree, tangents: PyTree) -> PyTree:
         [inputs] = primals
         [changes] = tangents
-        (values, columns), rest = in_any_mode(_with_jacobian(function, changes))(inputs)
-        flat = ravel_pytree(changes)[0]
-        change = jax.tree.map(lambda x: full_dot(x, flat), columns)
+        values, change, rest = linearized(inputs, changes)
         return _batched_like(inputs, (values, rest)), (change, no_tangent(rest))
 
     return wrapped
+
+
+def in_any_mode(function: Watched) -> Function:
+    """Computes the whole Jacobian in forward mode, which any mode can then use, to any order."""
+
+    def linearized(inputs: PyTree, changes: PyTree) -> tuple:
+        (values, columns), rest = in_any_mode(_with_jacobian(function, changes))(inputs)
+        flat = ravel_pytree(changes)[0]
+        return values, jax.tree.map(lambda x: full_dot(x, flat), columns), rest
+
+    return _with_rule(function, linearized)
 
 
 def _with_jacobian(function: Watched, changes: PyTree) -> Watched:
@@ -83,13 +92,8 @@ def _with_jacobian(function: Watched, changes: PyTree) -> Watched:
 
 def in_forward_mode(function: Watched) -> Function:
     """Like `in_any_mode`, but a slope along one direction of many numbers costs only that one."""
-    wrapped = eqx.filter_custom_jvp(lambda inputs: _batched_like(inputs, function(inputs, None)))
 
-    @wrapped.def_jvp
-    @with_default_settings
-    def rule(primals: PyTree, tangents: PyTree) -> PyTree:
-        [inputs] = primals
-        [changes] = tangents
+    def linearized(inputs: PyTree, changes: PyTree) -> tuple:
         moving, fixed = split_moving(inputs, changes)
 
         def run(moving: PyTree) -> tuple[Any, Any]:
@@ -97,25 +101,22 @@ def in_forward_mode(function: Watched) -> Function:
                 return in_any_mode(function)(eqx.combine(moving, fixed))
             return probed(function, moving, fixed)
 
-        values, change, rest = jax.jvp(run, [moving], [changes], has_aux=True)
-        return _batched_like(inputs, (values, rest)), (change, no_tangent(rest))
+        return jax.jvp(run, [moving], [changes], has_aux=True)
 
-    return wrapped
+    return _with_rule(function, linearized)
 
 
 def judging_slopes(judge: Callable[[Any, Watch | None], Any]) -> Callable[[Any], Any]:
     """For an error estimate, which has no derivative, but sees a slope wherever one is taken."""
-    wrapped = eqx.filter_custom_jvp(lambda inputs: _batched_like(inputs, judge(inputs, None)))
 
-    @wrapped.def_jvp
-    @with_default_settings
-    def rule(primals: PyTree, tangents: PyTree) -> PyTree:
-        [inputs] = primals
-        parts = split_moving(jax.lax.stop_gradient(inputs), tangents[0])
-        _, found = probed(lambda *given: (None, judge(*given)), *parts)
-        return _batched_like(inputs, found), no_tangent(found)
+    def without_values(inputs: PyTree, watch: Watch | None) -> tuple[None, Any]:
+        return None, judge(inputs, watch)
 
-    return wrapped
+    def linearized(inputs: PyTree, changes: PyTree) -> tuple:
+        parts = split_moving(jax.lax.stop_gradient(inputs), changes)
+        return None, None, probed(without_values, *parts)[1]
+
+    return lambda inputs: _with_rule(without_values, linearized)(inputs)[1]
 
 
 def in_reverse_mode(function: Watched, taped: Watched, replay: Replay, few: int = FEW) -> Function:

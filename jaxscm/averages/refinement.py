@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxscm._core.errors import Status
-from jaxscm._core.inputs import all_concrete, is_traced
+from jaxscm._core.inputs import all_concrete, is_traced, is_under_plain_grad
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import undeclared_kink
 from jaxscm.activations.shifted import Shifted
@@ -136,8 +136,7 @@ class Request:
         return scheme if variance is None else self._coarsely_chosen(scheme)
 
     def _coarsely_chosen(self, scheme: Scheme) -> Scheme:
-        is_plain_grad = is_traced(self.activations) and all_concrete(self.activations) is not None
-        if not (self._is_narrow and (scheme.tables[0] or is_plain_grad)):
+        if not (self._is_narrow and (scheme.tables[0] or is_under_plain_grad(self.activations))):
             return scheme
         term, least = scheme.eta_term, _COMMON_RESOLUTION_ALONE
         if isinstance(term, SeriesI4):
