@@ -9,15 +9,18 @@ has outgrown the table.
 """
 
 import functools
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from jaxscm._core.precision import Scalar, full_dot
+from jaxscm._core.settings import with_default_settings
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import sample
 from jaxscm.activations.named import Values
@@ -66,13 +69,36 @@ class ActivationTable(AbstractActivation):
 def _looked_up(
     values: Array, slopes: Array, kinks: Float[Array, " kinks"], x: Values
 ) -> tuple[Values, Values]:
-    row, t = _located(kinks, x)
+    rows, t = _located(kinks, x)
 
     def polynomial(table: Float[Array, "rows terms"]) -> Values:
-        terms = jnp.unstack(table.at[row].get(mode="promise_in_bounds"), axis=-1)
-        return functools.reduce(lambda total, term: total * t + term, terms)
+        return _by_horner(table.at[rows].get(mode="promise_in_bounds"), t)
 
     return polynomial(values), polynomial(slopes)
+
+
+@jax.custom_jvp
+def _by_horner(terms: Float[Array, "*shape terms"], t: Values) -> Values:
+    return _summed(jnp.unstack(terms, axis=-1), t)
+
+
+@functools.partial(_by_horner.defjvp, symbolic_zeros=True)
+@with_default_settings
+def _by_horner_jvp(primals: PyTree, tangents: PyTree) -> tuple[Values, Values]:
+    """Reverse mode then keeps no partial sum."""
+    terms, t = primals
+    d_terms, dt = tangents
+    change = jnp.zeros_like(t)
+    if not isinstance(dt, SymbolicZero):
+        *higher, _ = jnp.unstack(terms, axis=-1)
+        change += dt * _summed([(len(higher) - n) * term for n, term in enumerate(higher)], t)
+    if not isinstance(d_terms, SymbolicZero):
+        change += _summed(jnp.unstack(d_terms, axis=-1), t)
+    return _by_horner(terms, t), change
+
+
+def _summed(terms: Sequence[Values], t: Values) -> Values:
+    return functools.reduce(lambda total, term: total * t + term, terms)
 
 
 def _located(kinks: Float[Array, " kinks"], x: Values) -> tuple[Int[Array, "*shape"], Values]:

@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxscm._core.batching import bounded_vmap, in_chunks
+from jaxscm._core.elementary import diagonal
 from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm.activations.base import AbstractActivation, Activations
 from jaxscm.activations.shifted import shifted
@@ -24,14 +25,7 @@ from jaxscm.averages import dropout
 from jaxscm.averages.grids import Mesh
 from jaxscm.averages.pair import standard_deviation
 from jaxscm.averages.quartic import contraction, planes, two_slopes
-from jaxscm.averages.quartic.base import (
-    Bias,
-    Estimate,
-    Network,
-    alike_for_equal_units,
-    quadruples,
-    symmetric_from_upper,
-)
+from jaxscm.averages.quartic.base import Bias, Estimate, Network, alike_for_equal_units, quadruples
 from jaxscm.averages.quartic.planes import Matrix, Part, coupling, plane
 
 Couplings = Float[Array, "I J 2 2"]
@@ -94,15 +88,16 @@ class ByPlanes(abc.ABC):
     def summed(self, network: Network, prepared: PyTree) -> Estimate:
         f, g, C, w, slopes, square, backward, bias, kappa = network
         K, M = len(slopes), len(C) - len(slopes)
-        students, mixed = _upper(K), np.argwhere(np.ones((K, M))) + np.array([0, K])
+        students = _upper(K)
+        mixed = np.argwhere(np.ones((K, M))) + np.array([0, K])
         F = self._planes((backward, backward), _SLOPES, C, students, bias)
         blocks = [self._planes((f, h), _VALUES, C, x, bias) for h, x in ((f, students), (g, mixed))]
-        G = jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks, prepared)
+        G = _joined(*blocks, prepared)
         pairs = np.concatenate([students, mixed, _upper(M) + K])
         a, b = pairs.T
         weights = w[a] * w[b] * (2.0 - (a == b))
 
-        def summed_rows(rows: np.ndarray, same: bool) -> Float[Array, "rows terms"]:
+        def summed_rows(rows: slice, same: bool) -> Float[Array, "rows terms"]:
             def chunk(F: PyTree, students: Array) -> Float[Array, "I terms"]:
                 between = C[students[:, None, :, None], pairs[:, None, :]]
                 factor = dropout.factor(kappa, K, (students[:, :1], students[:, 1:]), (a, b))
@@ -111,14 +106,11 @@ class ByPlanes(abc.ABC):
             selected = jax.tree.map(lambda x: x[rows], (F, students))
             return in_chunks(chunk, len(pairs) * self._quadruple_size())(*selected)
 
-        diagonal = students[:, 0] == students[:, 1]
-        kinds = {same: np.flatnonzero(diagonal == same) for same in (True, False)[:K]}
-        by_kind = jnp.concatenate([summed_rows(rows, same) for same, rows in kinds.items()])
-        terms = by_kind[np.argsort(np.concatenate(list(kinds.values())))].T
-        value = slopes * square + symmetric_from_upper(terms.sum(axis=0), K)
+        kinds = [(np.s_[:K], True), (np.s_[K:], False)][:K]
+        terms = jnp.concatenate([summed_rows(rows, same) for rows, same in kinds]).T
+        value = slopes * square + _symmetric(terms.sum(axis=0), K)
         remainder = self._remainder(terms, *jax.lax.stop_gradient((F[1], G[1])))
-        errors = symmetric_from_upper(remainder, K)
-        return Estimate(alike_for_equal_units(value, network), errors)
+        return Estimate(alike_for_equal_units(value, network), _symmetric(remainder, K))
 
     def single(self, g: Activations, C: Array, means: Scalar) -> Scalar:
         F = self._planes(g[:2], _SLOPES, C, np.array([[0, 1]]))
@@ -140,6 +132,24 @@ class SeriesI4(ByPlanes):
         self, f: AbstractActivation, g: AbstractActivation, part: Part, std: Array, cov: Scalar
     ) -> tuple[Matrix, Any]:
         return planes.expand_product(f, g, part, std, cov, self.order, self.mesh(f, g))
+
+    def _planes(
+        self, functions: Activations, part: Part, C: Array, pairs: np.ndarray, bias: Bias = None
+    ) -> Any:
+        """A unit with itself needs samples only on a line. Such pairs come first."""
+        f = functions[0]
+        units = np.count_nonzero(pairs[:, 0] == pairs[:, 1])
+        if len(f.kinks) or not units:
+            return super()._planes(functions, part, C, pairs, bias)
+
+        def line(std: Scalar, bias: Any) -> tuple[Matrix, Any]:
+            return planes.expand_square(shifted(f, bias), part, std, self.order, self.mesh(f))
+
+        std = standard_deviation(f, diagonal(C)[:units])
+        lines = jax.vmap(line)(std, None if bias is None else bias[:units])
+        if units == len(pairs):
+            return lines
+        return _joined(lines, super()._planes(functions, part, C, pairs[units:], bias))
 
     def _covariances(
         self, F: PyTree, G: PyTree, A: Couplings, weights: Weights, same: bool
@@ -195,4 +205,17 @@ class TwoSlopesI4(ByPlanes):
 
 
 def _upper(units: int) -> np.ndarray:
-    return np.transpose(np.triu_indices(units))
+    """Each unit with itself, and then with each later one."""
+    return np.concatenate([np.argwhere(np.eye(units)), np.transpose(np.triu_indices(units, 1))])
+
+
+def _symmetric(entries: Float[Array, "*n upper"], units: int) -> Float[Array, "*n units units"]:
+    """The matrix with these entries at `_upper`."""
+    rows, columns = _upper(units).T
+    place = np.empty((units, units), int)
+    place[rows, columns] = place[columns, rows] = np.arange(len(rows))
+    return entries[..., place]
+
+
+def _joined(*blocks: PyTree) -> PyTree:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *blocks)

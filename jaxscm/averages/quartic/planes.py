@@ -115,6 +115,21 @@ def _smooth(
     return fields.axes, full_dot(full_dot(samples, basis.T).T, basis.T).T
 
 
+def expand_square(
+    f: AbstractActivation, part: Part, std: Scalar, order: int, mesh: Mesh
+) -> tuple[Matrix, Coefficients]:
+    """The same for a smooth f of one field twice, whose plane is a line along u.
+
+    Two points across it keep the trace of noise, which must cancel against that of other planes.
+    """
+    fields = plane(jnp.stack([std, std]), std * std)
+    _, c, s, _ = jax.lax.stop_gradient(fields)
+    z, basis = _even_basis(order, mesh)
+    samples = _sample(f, part, std * (c * z + s * np.array([[1], [-1]])))
+    along = full_dot(samples[0] * samples[1], basis.T)
+    return fields.axes, jnp.pad(along[:, None], ((0, 0), (0, order - 1)))
+
+
 def _first_kinked(
     f: AbstractActivation, g: AbstractActivation, part: Part, fields: Plane, order: int, mesh: Mesh
 ) -> tuple[Matrix, Coefficients]:
