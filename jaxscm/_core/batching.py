@@ -10,6 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
 
+from jaxscm._core.precision import FULL
+
+_FEW_TERMS = 2**13  # To store them all costs little.
+
 # True while tracing a program that a CPU will run as one kernel. There a loop costs nothing to
 # launch, so some functions take another form. The value is part of jit's cache key.
 in_one_kernel = jax.make_user_context(False)
@@ -78,6 +82,11 @@ def summed_map(function: Callable[..., Any], elements_per_item: int) -> Callable
             return bounded_vmap(function, elements_per_item)(*arguments).sum(axis=0)
         # On a CPU, XLA vectorises the body of a loop, but not the terms of a fused sum.
         term = jax.checkpoint(function, prevent_cse=False)
+        items = len(arguments[0])
+        if items * elements_per_item <= _FEW_TERMS and not in_one_kernel.value:
+            # A kernel of its own that adds in place may fall back to one number at a time.
+            terms = jax.lax.map(lambda item: term(*item), arguments)
+            return jnp.tensordot(jnp.ones(items), terms, 1, precision=FULL)
         zero = jnp.zeros_like(jax.eval_shape(term, *(x[0] for x in arguments)))
         return jax.lax.scan(lambda total, item: (total + term(*item), None), zero, arguments)[0]
 

@@ -45,6 +45,14 @@ class Jitted:
     def __call__(self, *arguments: Any) -> Any:
         if not is_top_level():
             return self._nested(*arguments)
+        slot, leaves = self._begun(arguments)
+        return when_compiled(slot.program)(*leaves)
+
+    def begin_compiling(self, *arguments: Any) -> Any:
+        """Returns at once, with the shapes of the results. Shapes may stand for the arguments."""
+        return self._begun(arguments)[0].shapes
+
+    def _begun(self, arguments: tuple[Any, ...]) -> tuple["_Slot", list[Any]]:
         static = arguments[: self._static]
         leaves, structure = jax.tree.flatten(arguments[self._static :])
         context = dtype(), default_device()
@@ -53,7 +61,8 @@ class Jitted:
             if slot.program is None or (slot.program.done() and slot.program.exception()):
                 lowered = self._lower(static, structure, leaves)
                 slot.program = compile_in_background(lowered, self._one_kernel)
-        return when_compiled(slot.program)(*leaves)
+                slot.shapes = jax.tree.map(_unplaced, lowered.out_info)
+        return slot, leaves
 
     def _lower(self, static: tuple[Any, ...], structure: Any, leaves: list[Any]) -> Any:
         def flat(*leaves: Any) -> Any:
@@ -89,12 +98,17 @@ def jitted(static: int = 0) -> Callable[[Callable[..., Any]], Jitted]:
 class _Slot:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.program: Future[Any] | None = None
+        self.program: Any = None  # A future.
+        self.shapes: Any = None  # Of its results.
 
 
 @functools.lru_cache(maxsize=1024)
 def _slot(*signature: Any) -> _Slot:
     return _Slot()
+
+
+def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def _kind(leaf: Any) -> Any:

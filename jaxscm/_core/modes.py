@@ -17,7 +17,7 @@ from jaxtyping import Array, PyTree
 
 from jaxscm._core.compiling import Jitted
 from jaxscm._core.differentiation import no_tangent, split_moving
-from jaxscm._core.inputs import all_concrete, is_traced
+from jaxscm._core.inputs import all_concrete, is_traced, is_under_plain_grad
 from jaxscm._core.internals import has_forward_tangent
 from jaxscm._core.precision import full_dot
 from jaxscm._core.settings import with_default_settings
@@ -48,9 +48,19 @@ def _compiled(program: Jitted, function: Callable, *arguments: Any) -> Any:
         return program(function, *arguments)
 
 
-def is_in_forward_mode(tree: PyTree) -> bool:
-    """As far as can be seen: `jit`, `vmap` and loops hide it."""
-    return any(map(has_forward_tangent, jax.tree.leaves(tree)))
+def _compile_both_ways(taped: Watched, replay: Replay, parts: tuple[PyTree, PyTree]) -> None:
+    """Under plain `grad`, the way back compiles beside the way forward."""
+    if not is_traced(parts):
+        with jax.core.eval_context():
+            values, (_, tape) = _PROBED.begin_compiling(taped, *parts)
+            _PULLED_BACK.begin_compiling(replay, *parts, tape, values)
+
+
+def wants_jacobian(tree: PyTree) -> bool:
+    """Whether `in_any_mode` is known to be the way. `jit`, `vmap` and loops hide that."""
+    traced = [*filter(is_traced, jax.tree.leaves(tree))]
+    are_few = count_numbers(traced) <= FEW and is_under_plain_grad(traced)
+    return are_few or any(map(has_forward_tangent, traced))
 
 
 def _with_rule(function: Watched, linearized: Callable[[PyTree, PyTree], tuple]) -> Function:
@@ -73,10 +83,15 @@ def in_any_mode(function: Watched) -> Function:
 
     def linearized(inputs: PyTree, changes: PyTree) -> tuple:
         (values, columns), rest = in_any_mode(_with_jacobian(function, changes))(inputs)
-        flat = ravel_pytree(changes)[0]
-        return values, jax.tree.map(lambda x: full_dot(x, flat), columns), rest
+        return values, _times(columns, changes), rest
 
     return _with_rule(function, linearized)
+
+
+@jax.jit  # Under plain `grad`, each operation would take longer than a short solve.
+def _times(columns: PyTree, changes: PyTree) -> PyTree:
+    flat = ravel_pytree(changes)[0]
+    return jax.tree.map(lambda x: full_dot(x, flat), columns)
 
 
 def _with_jacobian(function: Watched, changes: PyTree) -> Watched:
@@ -141,6 +156,7 @@ def in_reverse_mode(function: Watched, taped: Watched, replay: Replay, few: int 
             values, kept, rest = linearized(any_mode, perturbed, inputs, has_aux=True)
         else:
             parts = eqx.partition(jax.lax.stop_gradient(inputs), perturbed)
+            _compile_both_ways(taped, replay, parts)
             values, (rest, kept) = _compiled(_PROBED, taped, *parts)
             values = _with_derivatives_of(lambda inputs: any_mode(inputs)[0], inputs, values)
         return _batched_like(inputs, (values, rest)), (values, kept)
@@ -152,9 +168,7 @@ def in_reverse_mode(function: Watched, taped: Watched, replay: Replay, few: int 
             return linearized(lambda x: any_mode(x)[0], perturbed, given[0])[1](given[1])[0]
 
         values, kept = recorded
-        filled = jax.tree.map(
-            lambda x, given: jnp.zeros_like(x) if given is None else given, values, cotangents[0]
-        )
+        filled = _filled(values, cotangents[0])
         with waiting("gradient"):
             if are_few(perturbed, inputs):
                 return kept(filled)[0]
@@ -164,6 +178,16 @@ def in_reverse_mode(function: Watched, taped: Watched, replay: Replay, few: int 
         return _with_derivatives_of(by_jacobian, (inputs, filled), gradient)
 
     return lambda inputs: wrapped(_for_reverse_mode(inputs))
+
+
+@jax.jit
+def _filled(values: PyTree, weights: PyTree) -> PyTree:
+    """With zeros for None, and with no weak type."""
+
+    def fill(x: Array, weight: Array | None) -> Array:
+        return jnp.zeros(x.shape, x.dtype) if weight is None else weight.astype(x.dtype)
+
+    return jax.tree.map(fill, values, weights)
 
 
 def _with_derivatives_of(function: Callable, inputs: PyTree, value: PyTree) -> PyTree:
@@ -219,7 +243,8 @@ def _batched_like(inputs: PyTree, outputs: PyTree) -> PyTree:
     JAX assumes that `vmap` batches the same outputs of a function and of its derivative rule, and
     gives wrong numbers if it does not. The `where` ties each output to all inputs; XLA removes it.
     """
-    if all_concrete([*filter(_is_number, jax.tree.leaves(inputs))]) is not None:
+    traced = filter(is_traced, jax.tree.leaves(inputs))
+    if all_concrete([*filter(_is_number, traced)]) is not None:
         return outputs
     either = jnp.any(
         jnp.array([jnp.any(leaf) for leaf in jax.tree.leaves(inputs) if _is_number(leaf)])

@@ -35,6 +35,7 @@ from jaxscm.solver.stiffness import STEPS_PER_ITERATION, Stiffness
 _TAIL = 1e-2
 # For a differentiated run with a slow part, whose extrapolation is less stable than the solver.
 _SLOW_REACH = 0.75
+_SLOPE_SEEDS = 3  # Their tolerance over that of the seeds of y.
 
 
 class ControllerState(NamedTuple):
@@ -164,9 +165,11 @@ class StableController(eqx.Module):
         rtol = self.tolerance.rtol
         excess, slope = slopes.judged(field.flow, watch, rtol, record.slope, *end, error, noise)
         if self.is_stabilized:
-            # A slope may have seeds that y lacks.
-            dy0, dy1, d_error = watch.tangent((*states, error))
-            excess = jnp.maximum(excess, self.tolerance.in_seeds(flow, dy0, dy1, d_error, noise))
+            # A slope may have seeds that y lacks. The others end with the plateau, as y's do.
+            dy0, dy1, d_error = watch.tangent((*states, error / _SLOPE_SEEDS))
+            least = flow.seeds(y) * slope.present[0]
+            in_seeds = self.tolerance.in_seeds(flow, dy0, dy1, d_error, noise, least)
+            excess = jnp.maximum(excess, in_seeds)
         return watch.worst(excess), slope
 
     def _has_learned(self, step: Attempt) -> Bool[Array, ""] | bool:

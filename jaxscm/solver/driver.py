@@ -21,7 +21,7 @@ from jaxtyping import Array
 from jaxscm._core.compiling import Jitted
 from jaxscm._core.errors import Status
 from jaxscm._core.inputs import is_top_level, is_traced, is_under_plain_grad
-from jaxscm._core.modes import is_in_forward_mode
+from jaxscm._core.modes import wants_jacobian
 from jaxscm._core.precision import dtype
 from jaxscm.flow.base import Named
 from jaxscm.solver.handover import may_be_long
@@ -71,7 +71,7 @@ def run(job: Job) -> Iterator[Trajectory]:
     if not is_eager:
         if job.stepping.solver is not None or not may_be_long(job.flow, times):
             job = replace(job, phases=(Phase.EXPLICIT,))
-        forward = job.stepping.adjoint is None and is_in_forward_mode(job)
+        forward = job.stepping.adjoint is None and wants_jacobian(job)
         if is_under_plain_grad(job):
             # Under plain `grad`, the derivative's rules compile programs of their own, and faster.
             whole = integrate(jax.tree.map(jnp.asarray, job), forward)

@@ -8,6 +8,7 @@ ends, so that saves most rejections.
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import ArrayLike
 
 from jaxscm._core.precision import Scalar
 from jaxscm.flow.base import Flow, Y
@@ -45,11 +46,16 @@ class Tolerance(eqx.Module):
         wanted = safety * excess ** (-1 / error_order)
         return jnp.minimum(jnp.fmax(wanted, _LEAST_FACTOR), _MOST_FACTOR)
 
-    def in_seeds(self, flow: Flow, y0: Y, y1: Y, error: Y, slack: Scalar) -> Scalar:
-        """A part δ of a growing seed shifts the end of its plateau, and then moves y by about δ."""
+    def in_seeds(
+        self, flow: Flow, y0: Y, y1: Y, error: Y, slack: Scalar, least: ArrayLike = 0
+    ) -> Scalar:
+        """A part δ of a growing seed shifts the end of its plateau, and then moves y by about δ.
+
+        Each seed counts as if it were larger by `least`.
+        """
         before, seeds, off = jax.vmap(flow.seeds)(jnp.stack([y0, y1, error]))
         noise = flow.rounding(y0) / 10 + slack
-        parts = off / (_SEEDS * self.rtol * seeds + noise)
+        parts = off / (_SEEDS * self.rtol * (seeds + least) + noise)
         # Over a step on which a seed hardly grows, what looks like its error is mostly rounding.
         growth = jnp.maximum(seeds - before, 0) / (seeds + noise)
         return jnp.minimum(parts, (growth / _LEAST_GROWTH) ** 6).max()

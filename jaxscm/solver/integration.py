@@ -45,8 +45,7 @@ class Trajectory(NamedTuple):
 
 
 def integrate(job: Job, forward: bool = False) -> Trajectory:
-    """`forward` says that it is known to be differentiated in forward mode."""
-
+    """`forward` says that it is known to be differentiated in forward mode, or by few numbers."""
     adjoint = job.stepping.adjoint
     if job.resumption or job.is_differentiated:
         return _labelled(*_watched(job, None))
@@ -91,7 +90,8 @@ def _watched(job: Job, watch: Watch | None) -> Any:
 
 def _taped(job: Job, watch: Watch | None) -> Any:
     (results, others), last = _trajectory(job.watched_by(watch, Purpose.TAPE))
-    return results, (others, last)
+    # With no weak types, its shapes are all that the compiler needs to know of it.
+    return results, (others, jax.tree.map(lambda x: x.astype(x.dtype), last))
 
 
 @jax.jit

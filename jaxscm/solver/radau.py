@@ -64,12 +64,14 @@ class _Step(NamedTuple):
         others = mixed(collocation.value_weights(self.parts[STAGES:]), stages)
         return self.y0 + jnp.concatenate([stages, others])
 
-    def defects(self, stages: Stages, plane: SlowPlane | None) -> Float[Array, "points *y"]:
+    def defects(
+        self, stages: Stages, plane: SlowPlane | None, points: slice = np.s_[:]
+    ) -> Float[Array, "points *y"]:
         states = self.states(stages)
         flow = self.field.flow
-        slow = None if plane is None else plane.at(flow.saved(states))
-        rates = jax.vmap(flow.rates)(self.times, states, slow)
-        return rates - mixed(collocation.slope_weights(self.parts), stages) / self.length
+        slow = None if plane is None else plane.at(flow.saved(states))[points]
+        rates = jax.vmap(flow.rates)(self.times[points], states[points], slow)
+        return rates - mixed(collocation.slope_weights(self.parts[points]), stages) / self.length
 
 
 class _Search(NamedTuple):
@@ -139,7 +141,7 @@ class Radau9(diffrax.AbstractAdaptiveSolver):
             moving = _Step(t0, t1, y0, field, NODES if field.is_replayed else step.parts)
             stages, plane = _with_derivatives(moving, resolvent, solution)
         if field.watch is not None:
-            between = moving.defects(stages, plane)[STAGES]
+            between = moving.defects(stages, plane, np.s_[STAGES : STAGES + 1])[0]
             report = report._replace(signed=_damped(resolvent, between))
         if plane is not None:
             carry = functools.partial(_carried, step, resolvent, solution.search.stages, plane)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxscm._core.precision import Scalar
-from jaxscm._core.tangents import LEAST_SLOPE, Watch
+from jaxscm._core.tangents import LEAST_SLOPE, SLOPE_MARGIN, Watch
 from jaxscm.flow.base import Flow, Y
 
 Forms = Float[Array, "*causes 3"]
@@ -66,7 +66,7 @@ def judged(
     slope = slope.after(forms(flow, y, measure, dy, d_measure))
     size = slope.now[0] + LEAST_SLOPE
     d_noise = noise * (1 + size)
-    in_y = jnp.abs(d_error).max() / (rtol * size + d_noise)
+    in_y = jnp.abs(d_error).max() / (SLOPE_MARGIN * rtol * size + d_noise)
     # The slope of the measure is no more accurate than the measure is, relatively.
     allowed = _MEASURE * rtol * measure
     in_measure = jnp.abs(shift) / (allowed + noise)
