@@ -100,20 +100,22 @@ class PropagatedError(NamedTuple):
             return flow.rough_rates(t, y, W), flow.measure(t, y)
 
         def stage(j: Array, carried: PyTree) -> Any:
-            before, last, stiffness, in_measure = carried
+            before, last, stiffness, _, in_measure = carried
             changes = jnp.concatenate([last, stiffness.mode[None]]), forces
-            slope, shift = jax.vmap(lambda *x: jax.jvp(both, (y, report.slow), x)[1])(*changes)
+            along = jax.vmap(lambda *x: jax.jvp(both, (y, report.slow), x), out_axes=(None, 0))
+            (_, measure), (slope, shift) = along(*changes)
             # The Jacobian is not finite at a kinked unit of zero norm, which the run soon leaves.
             finite = jnp.where(jnp.isfinite(slope), slope, 0)[:-1]
             moved = last + 4 * step / (s * s + s - 2) * finite
             following = ((2 * j - 1) * moved - (j - 1) * before) / j
             in_measure = jnp.where(j == 1, shift[:-1], in_measure)
-            return last, following, stiffness.iterated(jax.lax.stop_gradient(slope[-1])), in_measure
+            stiffness = stiffness.iterated(jax.lax.stop_gradient(slope[-1]))
+            return last, following, stiffness, jax.lax.stop_gradient(measure), in_measure
 
-        first = self.now, self.now, stiffness, self.tail
-        _, end, stiffness, in_measure = jax.lax.fori_loop(1, s.astype(int) + 1, stage, first)
+        first = self.now, self.now, stiffness, jnp.zeros((), y.dtype), self.tail
+        _, end, stiffness, *of_measure = jax.lax.fori_loop(1, s.astype(int) + 1, stage, first)
         now = self.now + (s * s + s - 2) / (2 * s * (s + 1)) * (end - self.now)
-        return self._at(flow, watch, middle, now, in_measure), stiffness
+        return self._at(flow, watch, y, now, *of_measure), stiffness
 
     @jax.jit
     def replaced(
@@ -123,22 +125,20 @@ class PropagatedError(NamedTuple):
         t, y = point
         now = jnp.nan_to_num(now)
         shifts = jax.vmap(lambda error: jax.jvp(lambda y: flow.measure(t, y), [y], [error])[1])(now)
-        return self._at(flow, watch, point, now, shifts)
+        return self._at(flow, watch, y, now, flow.measure(t, y), shifts)
 
     def _at(
-        self, flow: Flow, watch: Watch | None, point: tuple, now: Array, shifts: Array
+        self, flow: Flow, watch: Watch | None, state: Y, now: Array, measure: Scalar, shifts: Array
     ) -> "PropagatedError":
         """`shifts` are what the errors `now` do to the measure."""
-        flow, (t, y), errors, in_measure = jax.lax.stop_gradient(
-            (flow, point, now, jnp.abs(shifts))
-        )
-        measure = flow.measure(t, y)
+        flow, y, errors, measure = jax.lax.stop_gradient((flow, state, now, measure))
+        in_measure = jax.lax.stop_gradient(jnp.abs(shifts))
         in_y = (jnp.abs(errors) / jnp.maximum(jnp.abs(y), 1)).reshape(len(now), -1).max(axis=1)
         largest = jnp.maximum(self.largest, jnp.fmax(in_y, in_measure / jnp.maximum(measure, 1)))
         tail = jnp.fmax(self.tail, in_measure / (measure + 1e3 * flow.rounding(y)))
         in_slope = None
         if watch is not None:
-            dy, d_errors, d_shifts = watch.tangent((point[1], now, shifts))
+            dy, d_errors, d_shifts = watch.tangent((state, now, shifts))
             above_rounding = jnp.maximum(jnp.abs(d_shifts) - flow.rounding(dy), 0)
             in_slope = self.in_slope.after(forms(flow, y, measure, d_errors, above_rounding))
         return PropagatedError(now, largest, tail, jnp.maximum(self.peak, jnp.abs(y)), in_slope)
