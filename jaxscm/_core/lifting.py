@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxscm._core import switches, tracing
+from jaxscm._core import coincidences, switches, tracing
 from jaxscm._core.digests import digest_of, known_part
 from jaxscm._core.inputs import as_array, is_traced, show
 from jaxscm._core.internals import with_arguments
@@ -42,6 +42,12 @@ class Program:
 
     def __call__(self, numbers: Sequence[Array], x: Scalar) -> Scalar:
         return self._run(*numbers, x)[0]
+
+    @functools.cached_property
+    def choices(self) -> int:
+        """How many decisions it makes."""
+        *numbers, x = (atom.aval for atom in self._jaxpr.invars)
+        return _decisions.eval_shape(self, tuple(numbers), x).choices.size
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self.digest == other.digest
@@ -81,6 +87,19 @@ class Lifted(FunctionModule):
 
     def _following(self, point: Scalar) -> Scalar:
         return switches.following(self._decide, point)
+
+    def _may_part_switches(self) -> coincidences.Moves:
+        """Its traced numbers, if it has two switches that they might part."""
+        numbers = enumerate(self._numbers)
+        moves = tuple(n for n, x in numbers if is_traced(x) and tracing.is_float(x))
+        return moves if moves and self._program.choices > 1 else ()
+
+    @functools.partial(jax.jit, static_argnums=(1, 3))
+    def _parting(
+        self, moves: coincidences.Moves, points: Float[Array, " n"], with_corners: bool
+    ) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
+        decide = functools.partial(_decisions, self._program)
+        return coincidences.parting(decide, self._numbers, moves, points, with_corners)
 
     def _jumps_on(self, grid: Float[Array, " n"]) -> Float[Array, " found"]:
         return switches.switches_on(self._decide, grid) if self._program.may_jump else grid[:0]

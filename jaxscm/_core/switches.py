@@ -34,6 +34,7 @@ class Decisions(NamedTuple):
 
     choices: Any  # The outcomes of its comparisons and roundings.
     triggers: Any  # For each, the quantity that decides it, or 0 if that is not known.
+    may_jump: Any  # For each, 1 if the result may jump with it, and 0 if only its slope may.
     values: Any  # All its intermediate results.
     angles: Any  # The arguments of its sines, cosines and tangents.
     hidden: Any  # The inputs of operations that may jump in ways which cannot be followed.
@@ -98,16 +99,22 @@ def switches_on(decide: Decide, grid: Float[Array, " n"]) -> Float[Array, " n-1"
     )
 
 
+def changes_at(decide: Decide, x: Scalar) -> Bool[Array, " choices"]:
+    gap = 64 * epsilon() * (1 + jnp.abs(x))
+    return decide(x - gap).choices != decide(x + gap).choices
+
+
 def following(decide: Decide, point: Scalar) -> Scalar:
     """The point, with the derivatives of the switch that lies there, if any."""
     x = jax.lax.stop_gradient(point)
-    gap = 64 * epsilon() * (1 + jnp.abs(x))
-    changes = decide(x - gap).choices != decide(x + gap).choices
+    changes = changes_at(decide, x)
     if not changes.size:
         return point
+    # Where a jump meets a mere corner, only the motion of the jump counts to first order.
+    leader = jnp.argmax(changes * (1 + decide(x).may_jump))
 
     def trigger(x: Scalar) -> tuple[Scalar, Scalar]:
-        return jax.jvp(lambda x: decide(x).triggers[changes.argmax()], [x], [jnp.ones_like(x)])
+        return jax.jvp(lambda x: decide(x).triggers[leader], [x], [jnp.ones_like(x)])
 
     for _ in range(2):  # Each of Newton's steps doubles the order of the derivatives.
         value, slope = trigger(x)
@@ -124,7 +131,7 @@ class _Walk:
     """Evaluates a program, and collects its `Decisions`."""
 
     def __init__(self, bind: Callable) -> None:
-        self._bind, self._found = bind, Decisions([], [], [], [], [])
+        self._bind, self._found = bind, Decisions([], [], [], [], [], [])
 
     def run(self, program: Any, inputs: list[Tagged]) -> list[Tagged]:
         return tracing.evaluate(program, inputs, self._apply, lambda x: (x, False))
@@ -155,14 +162,16 @@ class _Walk:
         if opaque:
             self._found.hidden.extend(floats)
             for x in outputs:
-                self._choose(*[x, jnp.zeros(x.shape)] * (not tracing.is_float(x)))
-        elif floats:
-            self._choose(*_choice(eqn, floats, outputs[0]))
+                if not tracing.is_float(x):
+                    self._choose(x, jnp.zeros(x.shape), may_jump=True)
+        elif floats and (choice := _choice(eqn, floats, outputs[0])):
+            self._choose(*choice, may_jump=_may_jump(eqn))
         return [(x, True) for x in outputs]
 
-    def _choose(self, *choice_and_trigger: Array) -> None:
-        for found, x in zip(self._found, choice_and_trigger, strict=False):
-            found.append(x)
+    def _choose(self, choice: Array, trigger: Array, may_jump: bool) -> None:
+        self._found.choices.append(choice)
+        self._found.triggers.append(trigger)
+        self._found.may_jump.append(jnp.full(choice.shape, may_jump))
 
     def _scan(self, loop: dict[str, Any], inputs: list[Tagged]) -> list[Array]:
         if "ft_in" in loop:  # Newer versions of JAX.
@@ -183,8 +192,8 @@ class _Walk:
         return [*last, *stacked]
 
 
-def _choice(eqn: core.JaxprEqn, inputs: list[Array], output: Array) -> tuple[Array, ...]:
-    """The outcome of a decision and its trigger, or nothing if the operation makes none."""
+def _choice(eqn: core.JaxprEqn, inputs: list[Array], output: Array) -> tuple[Array, Array] | None:
+    """The outcome of a decision and its trigger, or None if the operation makes none."""
     name, x = _name(eqn), inputs[0]
     if name == "SearchSorted":
         beyond = jnp.ravel(inputs[1])[:, None] - jnp.ravel(x)
@@ -195,7 +204,7 @@ def _choice(eqn: core.JaxprEqn, inputs: list[Array], output: Array) -> tuple[Arr
         return output, x - inputs[1]
     if name == "rem":
         return jnp.round((x - output) / inputs[1]), x / inputs[1]
-    return (output, x) if _may_jump(eqn) else ()
+    return (output, x) if _may_jump(eqn) else None
 
 
 def _name(eqn: core.JaxprEqn) -> str:

@@ -1,5 +1,6 @@
 """What users give as an activation: a function of their own, a name, or a text like "swish:1.3"."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._core.coincidences import Moves
+from jaxscm._core.cusps import Cusp, CuspKind, marked, marks
 from jaxscm._core.inputs import Numbers, all_concrete, is_traced
 from jaxscm._core.lifting import Lifted, as_points
 from jaxscm._core.settings import with_default_settings
@@ -17,6 +20,10 @@ from jaxscm.activations.inspection import GRID, check_function, require_continuo
 from jaxscm.activations.named import BY_NAME, HermiteSeries, NamedActivation
 
 MAX_KINKS = 8
+TWO_KINKS = (
+    "Two kinks of an activation lie at the same point, and it matters which comes first. So the "
+    "derivatives by a number that parts them are NaN; move one."
+)
 ActivationLike = str | AbstractActivation | Callable[..., Any]
 
 
@@ -52,6 +59,8 @@ class Activation(Lifted, AbstractActivation):
         if len(self._kinks) and is_traced(self._numbers) and not is_traced(self._kinks):
             # A kink given as a plain number may still move with what the function closes over.
             self._kinks = _moving(self, self._kinks)
+        if len(self._kinks) and (moves := self._may_part_switches()):
+            self._kinks = marked(self._kinks, marks([_two_kinks(moves)], (self,), False))
 
     @with_default_settings
     def __check_init__(self) -> None:
@@ -73,6 +82,11 @@ class Activation(Lifted, AbstractActivation):
 
 
 _jumps_on = jax.jit(Activation._jumps_on)
+
+
+@functools.cache  # The same function each time, so that it is compiled once.
+def _two_kinks(moves: Moves) -> CuspKind:
+    return CuspKind(lambda g: Cusp(*g._parting(moves, g.kinks, True)), TWO_KINKS)
 
 
 @jax.jit

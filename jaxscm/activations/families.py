@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxscm._core.cusps import Cusp, CuspKind, marked, marks
 from jaxscm._core.inputs import as_array, as_positive, is_traced, show
-from jaxscm._core.precision import full_dot
+from jaxscm._core.precision import epsilon, full_dot
 from jaxscm.activations.base import AbstractActivation
-from jaxscm.activations.custom import MAX_KINKS, ActivationLike, as_activation
+from jaxscm.activations.custom import MAX_KINKS, TWO_KINKS, ActivationLike, as_activation
 from jaxscm.activations.named import NamedActivation, Values
 
 MAX_KNOTS = 129
@@ -89,6 +90,8 @@ class Mixture(AbstractActivation):
             raise ValueError(f"Give a weight for each of {len(parts)} parts, not {len(weights)}.")
         if len(self.kinks) > MAX_KINKS:
             raise ValueError(f"The parts have {len(self.kinks)} kinks; the limit is {MAX_KINKS}.")
+        if len(self.kinks) > 1:
+            self.weights = marked(self.weights, marks([_SHARED_KINK], (self.kinks,), False))
 
     @property
     def kinks(self) -> Float[Array | np.ndarray, " kinks"]:
@@ -122,6 +125,15 @@ class Mixture(AbstractActivation):
 
     def __repr__(self) -> str:
         return f"Mixture({list(self.parts)}, weights={show(self.weights)})"
+
+
+def _shared_kinks(kinks: Float[Array, " kinks"]) -> Cusp:
+    first, second = np.triu_indices(len(kinks), 1)
+    gaps = kinks[first] - kinks[second]
+    return Cusp(gaps, jnp.abs(gaps) <= 64 * epsilon() * (1 + jnp.abs(kinks[first])))
+
+
+_SHARED_KINK = CuspKind(_shared_kinks, TWO_KINKS)
 
 
 def _are_fixed(arrays: list[Any]) -> bool:

@@ -3,6 +3,7 @@
 Each function here takes the problem and the times of the results; see `_core/cusps.py`.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxscm._core.coincidences import Moves
 from jaxscm._core.cusps import Cusp, CuspKind
 from jaxscm._core.precision import epsilon
 from jaxscm._core.settings import with_default_settings
@@ -20,6 +22,7 @@ from jaxscm.model.fields import OFF, Declared
 from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import State, covariance
 from jaxscm.schedules.base import AbstractSchedule, Switch, rounding_of
+from jaxscm.schedules.custom import Schedule
 
 Times = Float[Array, " time"]
 
@@ -35,6 +38,10 @@ _SWITCH_AT_RESULT = (
 _TWO_SWITCHES = (
     "Two schedules jump at the same time, and it matters which comes first. So later derivatives "
     "by either time are NaN; move one, or move both with one number under jax.jacfwd."
+)
+_TWO_JUMPS = (
+    "Two jumps of one schedule lie at the same time, and a differentiated number parts them. Later "
+    "derivatives by it are NaN; move one jump, or compute both from one number inside the function."
 )
 
 
@@ -59,6 +66,10 @@ def of_curve(scenario: Scenario) -> list[CuspKind]:
         kinds.append(CuspKind(_switch_at_start, _SWITCH_AT_RESULT))
     if len(schedules) > 1:
         kinds.append(CuspKind(_two_switches, _TWO_SWITCHES))
+    for name, schedule in scenario._schedules().items():
+        if isinstance(schedule, Schedule) and schedule._program.may_jump:
+            moves = schedule._may_part_switches()
+            kinds += [_two_jumps_in(name, moves)] if moves else []
     return kinds
 
 
@@ -227,7 +238,7 @@ def _switch_at_start(scenario: Scenario, start: State, times: Times) -> Cusp:
 def _two_switches(scenario: Scenario, start: State, times: Times) -> Cusp:
     fixed, first, last = jax.lax.stop_gradient((_schedules(scenario), start.alpha, times.max()))
     # A switch that two share is among those of all but the last.
-    candidates = jnp.concatenate([x._switches(first, last) for x in fixed[:-1]])
+    candidates = jnp.concatenate([x._all_switches(first, last) for x in fixed[:-1]])
     is_inside = (first < candidates) & (candidates < last)
     candidates = jnp.where(is_inside, candidates, first)
     found = _switches(scenario, candidates)
@@ -236,3 +247,23 @@ def _two_switches(scenario: Scenario, start: State, times: Times) -> Cusp:
     position = found.time - found.time[leader, np.arange(len(candidates))]
     is_later = times[:, None] > candidates + rounding_of(candidates)
     return Cusp(position, is_here, lambda x: jnp.where(is_later, x.sum(axis=0), 0).sum(axis=1))
+
+
+@functools.cache  # The same function each time, so that its search is compiled once.
+def _two_jumps_in(rate: str, moves: Moves) -> CuspKind:
+    def find(scenario: Scenario, start: State, times: Times) -> Cusp:
+        schedule: Any = scenario._schedules()[rate]
+        fixed, first, last = jax.lax.stop_gradient((schedule, start.alpha, times.max()))
+        candidates = jnp.append(first, fixed._all_switches(first, last + rounding_of(last)))
+        # No function is read before α = 0, so what it does there is no jump.
+        is_inside = (
+            (candidates > rounding_of(first)) & (first <= candidates) & (candidates < np.inf)
+        )
+        candidates = jnp.where(is_inside, candidates, first)
+        position, is_here = schedule._parting(moves, candidates, False)
+        is_reached = times[:, None] >= candidates - rounding_of(candidates)
+        return Cusp(
+            position, is_here & is_inside, lambda x: jnp.where(is_reached, x, 0).sum(axis=1)
+        )
+
+    return CuspKind(find, _TWO_JUMPS)

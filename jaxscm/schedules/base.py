@@ -48,6 +48,10 @@ class AbstractSchedule(FunctionModule):
         """Its jumps, and any others that a quick search finds between these times."""
         return self.jumps
 
+    def _all_switches(self, first: Scalar, last: Scalar) -> Float[Array, " n"]:
+        """Likewise, after a slower search that also finds those which lie close together."""
+        return self.jumps
+
     @jax.jit
     def _switch_at(self, alpha: Scalar) -> Switch:
         fixed, alpha = jax.lax.stop_gradient((self, alpha))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from jaxscm._core.coincidences import first_jumps
 from jaxscm._core.errors import AccuracyWarning, warn
 from jaxscm._core.inputs import (
     Numbers,
@@ -63,6 +64,14 @@ class Schedule(Lifted, AbstractSchedule):
 
     def _switches(self, first: ArrayLike, last: ArrayLike) -> Float[Array, " n"]:
         return jnp.concatenate([self._jumps, self._jumps_on(jnp.linspace(first, last, SAMPLES))])
+
+    @jax.jit
+    def _all_switches(self, first: Scalar, last: Scalar) -> Float[Array, " n"]:
+        if not self._program.may_jump:
+            return self._jumps
+        return jnp.concatenate(
+            [self._switches(first, last), first_jumps(self._decide, first, last)]
+        )
 
     def _next_switch(self, start: Scalar, end: Scalar, span: tuple[Scalar, Scalar]) -> Scalar:
         fixed, start, end, span = jax.lax.stop_gradient((self, start, end, span))

@@ -1,5 +1,7 @@
 """Where no derivative exists it is NaN, and all others are still right."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from cases import finite_difference, scenario
 
 import jaxscm as scm
+from jaxscm.activations import Mixture
 from jaxscm.schedules import piecewise_constant, piecewise_linear
 
 ONE = scm.State([[0.25]], [[0.1]])
@@ -106,6 +109,54 @@ def test_two_jumps_at_one_time_can_move_only_together():
     assert np.isnan(apart)
     ends = [both(np.array([2 + h, 0]))[1] for h in (1e-2, -1e-2)]
     assert together == pytest.approx(float(ends[0] - ends[1]) / 2e-2, rel=1e-3)
+
+
+def test_two_jumps_of_one_function_can_move_only_together():
+    """So early in a long run that another switch lies between the same two of its samples."""
+
+    def found(p):
+        def rate(alpha):
+            first = jnp.where(alpha < 0.5, p[2], 0.7)
+            return jnp.where(alpha < p[0], first, 0.2) * (alpha < p[0] + p[1])
+
+        return overlaps(rate, [1, 3, 4000])[:2]
+
+    point = np.array([2.0, 0, 0.7])
+    left = 0.9 * np.exp([-0.7, -1.4])
+    expected = left[:, None] * [[0, 0, 0.5], [0.7, np.nan, 0.5]]
+    with pytest.warns(scm.DerivativeWarning, match="Two jumps of one schedule"):
+        np.testing.assert_allclose(jax.jacrev(found)(point), expected, rtol=1e-5, atol=1e-9)
+
+
+def test_a_jump_is_followed_where_it_meets_a_corner():
+    def found(p):
+        return overlaps(lambda alpha: jnp.minimum(alpha, p[0]) * (alpha < p[1]) / 4, [3])[0]
+
+    expected = 0.9 * np.exp(-0.5) * np.array([0, 0.5])
+    np.testing.assert_allclose(jax.grad(found)(np.array([2.0, 2])), expected, 1e-5, 1e-9)
+
+
+def corner(at, height=1.0):
+    return lambda x: height * jnp.abs(x - at)
+
+
+TWO_KINKS = {
+    "plain": lambda a, b, c: scm.Activation(lambda x: corner(a, c)(x) + corner(b)(x), [0.3]),
+    "traced": lambda a, b, c: scm.Activation(lambda x: corner(a, c)(x) + corner(b)(x), [a, b]),
+    "mixed": lambda a, b, c: Mixture([scm.Activation(corner(x), [x]) for x in (a, b)], [c, 1]),
+}
+
+
+@pytest.mark.parametrize("kind", TWO_KINKS)
+def test_two_kinks_at_one_point_can_move_only_together(kind):
+    def mean_slope(p):
+        g = TWO_KINKS[kind](p[0], p[0] + p[1], p[2])
+        return scm.i3(g, "linear", [[1, 0, 0], [0, 1, 1], [0, 1, 1]])
+
+    with pytest.warns(scm.DerivativeWarning, match="Two kinks"):
+        found = jax.jacfwd(mean_slope)(np.array([0.3, 0, 1]))
+    density = np.exp(-(0.3**2) / 2) / np.sqrt(2 * np.pi)
+    np.testing.assert_allclose(found, [-4 * density, np.nan, -math.erf(0.3 / 2**0.5)], rtol=1e-5)
 
 
 def test_the_time_at_which_the_error_only_grazes_its_target():
