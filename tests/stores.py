@@ -5,6 +5,7 @@ from unittest import mock
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from cases import ALPHA, DATA, START, T, scenario
 
@@ -85,6 +86,16 @@ UNFINISHED = {
         "problem": ERF.replace(student=softsign, eta=stepped),
         "over": {"drift": [0, 0.01, 0.02, 0.03]},
     },
+}
+
+# Too wide for the series, so that release sampled its η² term unasked.
+SAMPLED = {
+    "problem": scm.Scenario("tanh", "tanh", np.eye(64) / 64),
+    "start": scm.State([[0.5]], np.full((1, 64), 0.001)),
+    "alpha": [0.05],
+    "over": {"eta": [0.1, 0.2]},
+    "keep": "eps_g",
+    "chunk_size": 1,
 }
 
 MEASURED = scm.load(DATA / "formats" / "activation-v2-measured.nc")

@@ -10,9 +10,9 @@ import numpy as np
 from jaxscm._core.errors import Status
 from jaxscm._core.inputs import is_traced
 from jaxscm._core.lazy import xarray
+from jaxscm._core.lifting import Lifted
 from jaxscm._core.modules import assemble
 from jaxscm._core.settings import with_default_settings
-from jaxscm.activations import Activation
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.averages import as_method, to_text
 from jaxscm.curves.curve import Curve
@@ -120,7 +120,7 @@ def table(function: Function) -> dict[str, np.ndarray]:
 
 
 def _of_function(function: Function) -> "xarray.Dataset":
-    if _holds_code(function):
+    if isinstance(function, AbstractActivation) and holds_code(function):
         raise ValueError(
             f"The activation {function.name!r} holds your own function, and files hold no code; "
             "save jaxscm.trainable.spline(g, knots=65) instead, or export a .csv."
@@ -133,8 +133,8 @@ def _of_function(function: Function) -> "xarray.Dataset":
     return stamped(f"jaxscm.{kind}", variables, {kind: record})
 
 
-def _holds_code(function: Function) -> bool:
+def holds_code(function: Function) -> bool:
     def is_code(part: object) -> bool:
-        return isinstance(part, Activation | StoredActivation)
+        return isinstance(part, Lifted | StoredActivation)
 
     return any(map(is_code, jax.tree.leaves(function, is_code)))

@@ -15,10 +15,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._core.lazy import xarray
-from jaxscm._core.lifting import Lifted
 from jaxscm._core.modules import path_text
 from jaxscm._core.settings import with_default_settings
-from jaxscm.results.dataset import Function
+from jaxscm.results.dataset import Function, holds_code
 from jaxscm.results.records import from_record, to_record
 from jaxscm.results.stamp import descriptions, stamped
 
@@ -103,14 +102,9 @@ def _outline(best: Any, history: Any, stored: Callable[[Array, Array], dict]) ->
         return {"fixed": to_record(best, (0, 1))}
     paths, leaves = zip(*jax.tree.leaves_with_path(best) or [((), None)], strict=True)
     values = each(leaves, jax.tree.leaves(history) or [None])
-    if isinstance(best, Function) and not _holds_code(best):
+    if isinstance(best, Function) and not holds_code(best):
         return {"function": to_record(best, (0, 1)), "values": values}
     return {"keys": [*map(path_text, paths)], "values": values}
-
-
-def _holds_code(function: Function) -> bool:
-    parts = jax.tree.leaves(function, lambda x: isinstance(x, Lifted))
-    return any(isinstance(x, Lifted) for x in parts)
 
 
 def from_dataset(dataset: "xarray.Dataset") -> Optimization:

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.linalg import expm
+from cases import every_compilation
+from scipy.linalg import expm, expm_frechet
 
 import jaxscm as scm
 from jaxscm._core import internals
@@ -217,6 +218,22 @@ def test_the_result_needs_no_private_name_that_only_buys_speed(monkeypatch, tmp_
     (entry := tmp_path / f"jit_f-{0:064}-cache").write_bytes(b"cannot be checked")
     CacheFolder(tmp_path, 100).remove_damaged()
     assert entry.exists()
+
+
+def test_reverse_mode_goes_back_over_more_steps_than_it_keeps():
+    """Under plain `grad`, the way back is compiled once, from the shapes of the way forward."""
+
+    def last(A):
+        found = solved(Linear(A, np.array([1.0, 0])), np.array([end]))
+        return found.final["y"][0], found.steps
+
+    A, end = np.array([[-1e-3, 1], [-1, 0]]), 300.0
+    before = len(every_compilation())
+    gradient, steps = jax.grad(last, has_aux=True)(A)
+    assert steps > 1000
+    assert every_compilation()[before:].count("jit(_pulled_back)") == 1
+    expected = end * expm_frechet(end * A.T, np.array([[1, 0], [0, 0]]))[1]
+    np.testing.assert_allclose(gradient, expected, atol=1e-6 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

@@ -210,6 +210,16 @@ def test_a_store_that_a_release_left_half_finished_resumes(name, tmp_path, solve
     xarray.testing.assert_allclose(resumed, fresh, atol=1e-6)
 
 
+def test_a_store_that_a_release_began_by_sampling_resumes(tmp_path, solved):
+    folder = shutil.copytree(sample("store-v2-unfinished-sampled"), tmp_path / "store")
+    with pytest.raises(ValueError, match="past the limit of 64"):
+        stores.run(tmp_path / "new", **stores.SAMPLED)
+    resumed = stores.run(folder, **stores.SAMPLED)
+    assert solved == [1]
+    fresh = stores.run(None, **stores.SAMPLED, method="sobol")
+    np.testing.assert_allclose(resumed.eps_g, fresh.eps_g, atol=1e-6)
+
+
 @pytest.mark.parametrize("name", stores.OTHERS)
 def test_every_kind_of_value_keeps_its_digest(name):
     expected = json.loads((DATA / "formats" / "identities.json").read_text())
