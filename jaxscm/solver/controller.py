@@ -21,6 +21,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxscm._core.precision import Scalar, epsilon
+from jaxscm._core.tangents import SLOPE_MARGIN
 from jaxscm.flow.base import Y
 from jaxscm.solver import slopes
 from jaxscm.solver.arguments import Arguments, StepReport
@@ -35,7 +36,6 @@ from jaxscm.solver.stiffness import STEPS_PER_ITERATION, Stiffness
 _TAIL = 1e-2
 # For a differentiated run with a slow part, whose extrapolation is less stable than the solver.
 _SLOW_REACH = 0.75
-_SLOPE_SEEDS = 3  # Their tolerance over that of the seeds of y.
 
 
 class ControllerState(NamedTuple):
@@ -163,10 +163,14 @@ class StableController(eqx.Module):
         noise = flow.rounding(y) * (1 + (t1 - t0) * flow.speed(t0)) + record.chatter.slack
         end = field.inside(times[1]), states[1]
         rtol = self.tolerance.rtol
-        excess, slope = slopes.judged(field.flow, watch, rtol, record.slope, *end, error, noise)
+        # An implicit step's error lies between its nodes, and does not pile up.
+        margin = SLOPE_MARGIN if self.is_radau else 1
+        excess, slope = slopes.judged(
+            field.flow, watch, rtol, margin, record.slope, end, error, noise
+        )
         if self.is_stabilized:
             # A slope may have seeds that y lacks. The others end with the plateau, as y's do.
-            dy0, dy1, d_error = watch.tangent((*states, error / _SLOPE_SEEDS))
+            dy0, dy1, d_error = watch.tangent((*states, error))
             least = flow.seeds(y) * slope.present[0]
             in_seeds = self.tolerance.in_seeds(flow, dy0, dy1, d_error, noise, least)
             excess = jnp.maximum(excess, in_seeds)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxscm._core.precision import Scalar
-from jaxscm._core.tangents import LEAST_SLOPE, SLOPE_MARGIN, Watch
+from jaxscm._core.tangents import LEAST_SLOPE, Watch
 from jaxscm.flow.base import Flow, Y
 
 Forms = Float[Array, "*causes 3"]
@@ -54,19 +54,28 @@ def forms(flow: Flow, y: Y, measure: Scalar, in_y: Array, in_measure: Array) -> 
 
 
 def judged(
-    flow: Flow, watch: Watch, rtol: Scalar, slope: Extent, t: Scalar, y: Y, error: Y, noise: Scalar
+    flow: Flow,
+    watch: Watch,
+    rtol: Scalar,
+    margin: float,
+    slope: Extent,
+    end: tuple[Scalar, Y],
+    error: Y,
+    noise: Scalar,
 ) -> tuple[Scalar, Extent]:
-    """A step's error in units of the tolerance, and the slope's extent at its end (t, y).
+    """A step's error in units of the tolerance, and the slope's extent at its `end` (t, y).
 
-    `noise` is the rounding that the step has gathered in a number of order one.
+    The slope of y may be off by `margin` × rtol. `noise` is the rounding that the step has gathered
+    in a number of order one.
     """
+    t, y = end
     measure, shift = jax.jvp(lambda y: flow.measure(t, y), [y], [error])
     dy, d_error, d_measure, d_shift = watch.tangent((y, error, measure, shift))
     flow, y, measure, shift, noise = jax.lax.stop_gradient((flow, y, measure, shift, noise))
     slope = slope.after(forms(flow, y, measure, dy, d_measure))
     size = slope.now[0] + LEAST_SLOPE
     d_noise = noise * (1 + size)
-    in_y = jnp.abs(d_error).max() / (SLOPE_MARGIN * rtol * size + d_noise)
+    in_y = jnp.abs(d_error).max() / (margin * rtol * size + d_noise)
     # The slope of the measure is no more accurate than the measure is, relatively.
     allowed = _MEASURE * rtol * measure
     in_measure = jnp.abs(shift) / (allowed + noise)
