@@ -60,7 +60,8 @@ class Activation(Lifted, AbstractActivation):
             # A kink given as a plain number may still move with what the function closes over.
             self._kinks = _moving(self, self._kinks)
         if len(self._kinks) and (moves := self._may_part_switches()):
-            self._kinks = marked(self._kinks, marks([_two_kinks(moves)], (self,), False))
+            missing = marks([_two_kinks(moves)], (self,), may_call_host=False)
+            self._kinks = marked(self._kinks, missing)
 
     @with_default_settings
     def __check_init__(self) -> None:

@@ -91,7 +91,8 @@ class Mixture(AbstractActivation):
         if len(self.kinks) > MAX_KINKS:
             raise ValueError(f"The parts have {len(self.kinks)} kinks; the limit is {MAX_KINKS}.")
         if len(self.kinks) > 1:
-            self.weights = marked(self.weights, marks([_SHARED_KINK], (self.kinks,), False))
+            missing = marks([_SHARED_KINK], (self.kinks,), may_call_host=False)
+            self.weights = marked(self.weights, missing)
 
     @property
     def kinks(self) -> Float[Array | np.ndarray, " kinks"]:

@@ -255,15 +255,11 @@ def _two_jumps_in(rate: str, moves: Moves) -> CuspKind:
         schedule: Any = scenario._schedules()[rate]
         fixed, first, last = jax.lax.stop_gradient((schedule, start.alpha, times.max()))
         candidates = jnp.append(first, fixed._all_switches(first, last + rounding_of(last)))
-        # No function is read before α = 0, so what it does there is no jump.
-        is_inside = (
-            (candidates > rounding_of(first)) & (first <= candidates) & (candidates < np.inf)
-        )
+        is_after_zero = candidates > rounding_of(first)  # As in `_switch_at_start`.
+        is_inside = is_after_zero & (first <= candidates) & (candidates < np.inf)
         candidates = jnp.where(is_inside, candidates, first)
         position, is_here = schedule._parting(moves, candidates, False)
-        is_reached = times[:, None] >= candidates - rounding_of(candidates)
-        return Cusp(
-            position, is_here & is_inside, lambda x: jnp.where(is_reached, x, 0).sum(axis=1)
-        )
+        is_later = times[:, None] >= candidates - rounding_of(candidates)
+        return Cusp(position, is_here & is_inside, lambda x: jnp.where(is_later, x, 0).sum(axis=1))
 
     return CuspKind(find, _TWO_JUMPS)

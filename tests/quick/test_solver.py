@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import every_compilation
-from scipy.linalg import expm, expm_frechet
+from scipy.linalg import expm
 
 import jaxscm as scm
 from jaxscm._core import internals
@@ -232,7 +232,8 @@ def test_reverse_mode_goes_back_over_more_steps_than_it_keeps():
     gradient, steps = jax.grad(last, has_aux=True)(A)
     assert steps > 1000
     assert every_compilation()[before:].count("jit(_pulled_back)") == 1
-    expected = end * expm_frechet(end * A.T, np.array([[1, 0], [0, 0]]))[1]
+    # The corner of this exponential is the derivative of the smaller one (Van Loan 1978).
+    expected = expm(end * np.block([[A.T, np.diag([1, 0])], [0 * A, A.T]]))[:2, 2:]
     np.testing.assert_allclose(gradient, expected, atol=1e-6 * np.abs(expected).max())
 
 

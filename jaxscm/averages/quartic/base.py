@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PyTree, Shaped
 
 from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.activations.base import AbstractActivation
@@ -54,7 +54,7 @@ def quadruples(K: int, L: int) -> int:
     return K * (K + 1) * L * (L + 1) // 4
 
 
-def symmetric_from_upper(entries: Float[Array, "*n upper"], size: int) -> Float[Array, "*n i k"]:
+def symmetric_from_upper(entries: Shaped[Any, "*n upper"], size: int) -> Shaped[Any, "*n i k"]:
     """The matrix with these entries at `np.triu_indices`."""
     rows, columns = np.triu_indices(size)
     place = np.empty((size, size), int)

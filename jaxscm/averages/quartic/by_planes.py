@@ -25,7 +25,14 @@ from jaxscm.averages import dropout
 from jaxscm.averages.grids import Mesh
 from jaxscm.averages.pair import standard_deviation
 from jaxscm.averages.quartic import contraction, planes, two_slopes
-from jaxscm.averages.quartic.base import Bias, Estimate, Network, alike_for_equal_units, quadruples
+from jaxscm.averages.quartic.base import (
+    Bias,
+    Estimate,
+    Network,
+    alike_for_equal_units,
+    quadruples,
+    symmetric_from_upper,
+)
 from jaxscm.averages.quartic.planes import Matrix, Part, coupling, plane
 
 Couplings = Float[Array, "I J 2 2"]
@@ -211,10 +218,8 @@ def _upper(units: int) -> np.ndarray:
 
 def _symmetric(entries: Float[Array, "*n upper"], units: int) -> Float[Array, "*n units units"]:
     """The matrix with these entries at `_upper`."""
-    rows, columns = _upper(units).T
-    place = np.empty((units, units), int)
-    place[rows, columns] = place[columns, rows] = np.arange(len(rows))
-    return entries[..., place]
+    by_row = np.lexsort(_upper(units).T[::-1])
+    return entries[..., symmetric_from_upper(by_row, units)]
 
 
 def _joined(*blocks: PyTree) -> PyTree:
