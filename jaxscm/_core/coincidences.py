@@ -15,7 +15,6 @@ from jaxscm._core.switches import MOST_STAIRS, Decide, Decisions, changes_at, ne
 
 _MOST_JUMPS = 256
 
-Numbers = Sequence[Array]
 Moves = tuple[int, ...]  # The places of the numbers that may be differentiated.
 
 
@@ -38,8 +37,8 @@ def first_jumps(decide: Decide, first: Scalar, last: Scalar) -> Float[Array, " j
 
 
 def parting(
-    decide: Callable[[Numbers, Scalar], Decisions],
-    numbers: Numbers,
+    decide: Callable[[Sequence[Array], Scalar], Decisions],
+    numbers: Sequence[Array],
     moves: Moves,
     points: Float[Array, " n"],
     with_corners: bool,

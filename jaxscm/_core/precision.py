@@ -28,3 +28,8 @@ def epsilon() -> float:
 
 def by_precision(*, float64: float, float32: float) -> float:
     return float64 if dtype() == np.float64 else float32
+
+
+def rounding_of(x: Array) -> Array:
+    """Two times or points that are no further apart are the same."""
+    return 64 * epsilon() * (1 + jnp.abs(jax.lax.stop_gradient(x)))

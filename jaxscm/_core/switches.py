@@ -19,7 +19,7 @@ from jax.extend import core
 from jaxtyping import Array, Bool, Float
 
 from jaxscm._core import tracing
-from jaxscm._core.precision import Scalar, dtype, epsilon
+from jaxscm._core.precision import Scalar, dtype, epsilon, rounding_of
 
 MOST_STAIRS = 10_000  # A finer staircase counts as smooth, if it goes one way.
 _COMPARISONS = {"lt", "le", "gt", "ge", "le_to", "lt_to", "max", "min"}
@@ -100,7 +100,7 @@ def switches_on(decide: Decide, grid: Float[Array, " n"]) -> Float[Array, " n-1"
 
 
 def changes_at(decide: Decide, x: Scalar) -> Bool[Array, " choices"]:
-    gap = 64 * epsilon() * (1 + jnp.abs(x))
+    gap = rounding_of(x)
     return decide(x - gap).choices != decide(x + gap).choices
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._core.cusps import Cusp, CuspKind, marked, marks
 from jaxscm._core.inputs import as_array, as_positive, is_traced, show
-from jaxscm._core.precision import epsilon, full_dot
+from jaxscm._core.precision import full_dot, rounding_of
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.custom import MAX_KINKS, TWO_KINKS, ActivationLike, as_activation
 from jaxscm.activations.named import NamedActivation, Values
@@ -131,7 +131,7 @@ class Mixture(AbstractActivation):
 def _shared_kinks(kinks: Float[Array, " kinks"]) -> Cusp:
     first, second = np.triu_indices(len(kinks), 1)
     gaps = kinks[first] - kinks[second]
-    return Cusp(gaps, jnp.abs(gaps) <= 64 * epsilon() * (1 + jnp.abs(kinks[first])))
+    return Cusp(gaps, jnp.abs(gaps) <= rounding_of(kinks[first]))
 
 
 _SHARED_KINK = CuspKind(_shared_kinks, TWO_KINKS)

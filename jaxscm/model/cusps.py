@@ -15,13 +15,13 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxscm._core.coincidences import Moves
 from jaxscm._core.cusps import Cusp, CuspKind
-from jaxscm._core.precision import epsilon
+from jaxscm._core.precision import epsilon, rounding_of
 from jaxscm._core.settings import with_default_settings
 from jaxscm.averages import cusps
 from jaxscm.model.fields import OFF, Declared
 from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import State, covariance
-from jaxscm.schedules.base import AbstractSchedule, Switch, rounding_of
+from jaxscm.schedules.base import AbstractSchedule, Switch
 from jaxscm.schedules.custom import Schedule
 
 Times = Float[Array, " time"]

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxscm._core.inputs import Verdict
 from jaxscm._core.modules import FunctionModule
-from jaxscm._core.precision import Scalar, dtype, epsilon
+from jaxscm._core.precision import Scalar, dtype, epsilon, rounding_of
 from jaxscm._core.settings import with_default_settings
 
 MAX_JUMPS = 10_000
@@ -20,11 +20,6 @@ class Switch(NamedTuple):
     time: Scalar  # With its derivatives.
     is_here: Bool[Array, ""]  # Whether it is declared at the time that was asked.
     is_jump: Bool[Array, ""]  # Whether the value jumps there, and not only its slope.
-
-
-def rounding_of(alpha: Array) -> Array:
-    """Two times that are no further apart are the same."""
-    return 64 * epsilon() * (1 + jnp.abs(jax.lax.stop_gradient(alpha)))
 
 
 class AbstractSchedule(FunctionModule):
