@@ -88,10 +88,13 @@ class Lifted(FunctionModule):
     def _following(self, point: Scalar) -> Scalar:
         return switches.following(self._decide, point)
 
+    def _traced_numbers(self) -> coincidences.Moves:
+        numbers = enumerate(self._numbers)
+        return tuple(n for n, x in numbers if is_traced(x) and tracing.is_float(x))
+
     def _may_part_switches(self) -> coincidences.Moves:
         """Its traced numbers, if it has two switches that they might part."""
-        numbers = enumerate(self._numbers)
-        moves = tuple(n for n, x in numbers if is_traced(x) and tracing.is_float(x))
+        moves = self._traced_numbers()
         return moves if moves and self._program.choices > 1 else ()
 
     @functools.partial(jax.jit, static_argnums=(1, 3))

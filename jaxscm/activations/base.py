@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxscm._core.inputs import is_traced
 from jaxscm._core.modules import FunctionModule
 from jaxscm._core.precision import dtype, epsilon
 from jaxscm._core.settings import with_default_settings
@@ -38,6 +39,10 @@ class AbstractActivation(FunctionModule):
     def _detail(self) -> float:
         """The shortest length over which a change of its traced parameters can vary, if known."""
         return math.inf
+
+    def _kinks_may_move(self) -> Bool[Array | np.ndarray, " kinks"]:
+        """With its traced parameters."""
+        return np.full(len(self.kinks), is_traced(self.kinks))
 
     def _value_and_slope(
         self, x: Float[Array, "*shape"]

@@ -4,16 +4,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxscm._core.coincidences import Moves
 from jaxscm._core.cusps import Cusp, CuspKind, marked, marks
 from jaxscm._core.inputs import Numbers, all_concrete, is_traced
 from jaxscm._core.lifting import Lifted, as_points
+from jaxscm._core.precision import Scalar, epsilon
 from jaxscm._core.settings import with_default_settings
+from jaxscm._core.tangents import probe
 from jaxscm._core.text import parsed
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.activations.inspection import GRID, check_function, require_continuous
@@ -75,6 +78,12 @@ class Activation(Lifted, AbstractActivation):
     def kinks(self) -> Float[Array, " kinks"]:
         return self._kinks
 
+    def _kinks_may_move(self) -> Bool[Array | np.ndarray, " kinks"]:
+        moves = self._traced_numbers()
+        if not (moves and len(self.kinks)):
+            return super()._kinks_may_move()
+        return _are_moved(jax.lax.stop_gradient(self), moves)
+
     def _apply(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return jnp.vectorize(lambda x: self._program(self._numbers, x))(x)
 
@@ -93,6 +102,21 @@ def _two_kinks(moves: Moves) -> CuspKind:
 @jax.jit
 def _moving(g: Activation, kinks: Float[Array, " kinks"]) -> Float[Array, " kinks"]:
     return jax.vmap(g._following)(kinks)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _are_moved(g: Activation, moves: Moves) -> Bool[Array, " kinks"]:
+    """Where a switch cannot be followed, any kink may be."""
+
+    def kinks(step: Scalar) -> Float[Array, " kinks"]:
+        numbers = list(g._numbers)
+        for n in moves:
+            change = (n + 1) * step * probe(numbers[n].size).reshape(numbers[n].shape)
+            numbers[n] += change.astype(numbers[n].dtype)
+        return _moving(eqx.tree_at(lambda g: g._numbers, g, tuple(numbers)), g.kinks)
+
+    motion = jax.jacfwd(kinks)(jnp.zeros(()))
+    return (jnp.abs(motion) > epsilon() ** 0.5) | (g._decide(g.kinks[0]).hidden.size > 0)
 
 
 def as_activation(g: ActivationLike, role: str = "the activation") -> AbstractActivation:

@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxscm._core.cusps import Cusp, CuspKind, marked, marks
 from jaxscm._core.inputs import as_array, as_positive, is_traced, show
@@ -90,8 +90,9 @@ class Mixture(AbstractActivation):
             raise ValueError(f"Give a weight for each of {len(parts)} parts, not {len(weights)}.")
         if len(self.kinks) > MAX_KINKS:
             raise ValueError(f"The parts have {len(self.kinks)} kinks; the limit is {MAX_KINKS}.")
-        if len(self.kinks) > 1:
-            missing = marks([_SHARED_KINK], (self.kinks,), may_call_host=False)
+        if len(self.kinks) > 1 and is_traced(self.kinks):
+            may_move = jnp.concatenate([part._kinks_may_move() for part in self.parts])
+            missing = marks([_SHARED_KINK], (self.kinks, may_move), may_call_host=False)
             self.weights = marked(self.weights, missing)
 
     @property
@@ -128,10 +129,11 @@ class Mixture(AbstractActivation):
         return f"Mixture({list(self.parts)}, weights={show(self.weights)})"
 
 
-def _shared_kinks(kinks: Float[Array, " kinks"]) -> Cusp:
+def _shared_kinks(kinks: Float[Array, " kinks"], may_move: Bool[Array, " kinks"]) -> Cusp:
     first, second = np.triu_indices(len(kinks), 1)
     gaps = kinks[first] - kinks[second]
-    return Cusp(gaps, jnp.abs(gaps) <= rounding_of(kinks[first]))
+    are_shared = jnp.abs(gaps) <= rounding_of(kinks[first])
+    return Cusp(gaps, are_shared & (may_move[first] | may_move[second]))
 
 
 _SHARED_KINK = CuspKind(_shared_kinks, TWO_KINKS)

@@ -159,6 +159,14 @@ def test_two_kinks_at_one_point_can_move_only_together(kind):
     np.testing.assert_allclose(found, [-4 * density, np.nan, -math.erf(0.3 / 2**0.5)], rtol=1e-5)
 
 
+def test_a_shared_kink_that_stays_put_takes_no_slope_away():
+    def mean_slope(left):
+        leaky = scm.Activation(lambda x: jnp.maximum(x, left * x), [0])
+        return scm.i3(Mixture(["relu", leaky]), "linear", [[1, 0, 0], [0, 1, 1], [0, 1, 1]])
+
+    assert jax.grad(mean_slope)(0.3) == pytest.approx(0.25, rel=1e-5)
+
+
 def test_the_time_at_which_the_error_only_grazes_its_target():
     """ε_g = 0.525 exp ∫(η² − 2η) is lowest where η = 1 + α passes 2."""
 
