@@ -71,10 +71,6 @@ class ShadowedFlow(NetworkFlow):
             return _Twice(own)
         return KrylovJacobian(lambda change: _by_halves(own.product, change))
 
-    @property
-    def is_exact(self) -> bool:
-        return False
-
     def audit(self, evidence: Evidence) -> tuple[Bool[Array, ""], Named]:
         """The loss is smoother than the rates that come from it, so it needs no check."""
         own = self._alone(self.averages)

@@ -6,6 +6,7 @@ a cloud the fields are Gaussian, and a bias is part of their mean.
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -120,6 +121,11 @@ class Inputs(eqx.Module):
 
 
 WHITE = Inputs()
+
+
+def are_weights(xp: ModuleType, x: Any) -> Any:
+    """Whether the numbers along the last axis can be normalised to chances."""
+    return (x >= 0).all(axis=-1) & (x.sum(axis=-1) > 0) & xp.isfinite(x).all(axis=-1)
 
 
 def _added(one: Array | None, other: Array | None) -> Array | None:

@@ -13,15 +13,12 @@ from jaxscm._core.inputs import Check, Numbers, as_array, is_traced, require_fin
 from jaxscm._core.modules import parameters
 from jaxscm._core.precision import FULL, Scalar
 from jaxscm._core.settings import with_default_settings
-from jaxscm.inputs.base import Cloud, Inputs, Tree
+from jaxscm.inputs.base import Cloud, Inputs, Tree, are_weights
 
 MAX_CLUSTERS = 256
 PerCluster = Float[Array, " clusters"]
 
-_HAS_WEIGHT = Check(
-    lambda xp, x: (x >= 0).all(axis=-1) & (x.sum(axis=-1) > 0) & xp.isfinite(x).all(axis=-1),
-    "The clusters' weights must be 0 or more, and not all 0.",
-)
+_HAS_WEIGHT = Check(are_weights, "The clusters' weights must be 0 or more, and not all 0.")
 _HAS_WIDTH = Check(lambda _, x: (x > 0) & (x < np.inf), "The clusters' std must be above 0.")
 _IS_FINITE = require_finite._replace(fault="The clusters' centers and labels must be finite.")
 

@@ -12,7 +12,7 @@ from jaxscm._core.inputs import Numbers
 from jaxscm._core.modules import as_call
 from jaxscm._core.precision import Scalar
 from jaxscm._core.settings import with_default_settings
-from jaxscm.inputs.base import Inputs
+from jaxscm.inputs.base import Inputs, are_weights
 
 MAX_BANDS = 10_000
 MAX_MODES = 10**7
@@ -127,9 +127,6 @@ class Spectrum(Inputs):
         return self._variances.sum()
 
     def _conditions(self) -> list[tuple[inputs.Check, Any]]:
-        def has_weight(xp: Any, x: Any) -> Any:
-            return (x >= 0).all(axis=-1) & (x.sum(axis=-1) > 0) & xp.isfinite(x).all(axis=-1)
-
         positive = "Each eigenvalue must be above 0; leave out directions that have no variance."
         fractions = "fractions must be 0 or more, and not all 0."
         power = "teacher_power must be 0 or more, and above 0 in a band whose fraction is."
@@ -137,8 +134,8 @@ class Spectrum(Inputs):
             used = self.teacher_power * ((self.fractions > 0) | (self.teacher_power < 0))
         return [
             (inputs.Check(lambda _, x: (x > 0) & (x < np.inf), positive), self.eigenvalues),
-            (inputs.Check(has_weight, fractions), self.fractions),
-            (inputs.Check(has_weight, power), used),
+            (inputs.Check(are_weights, fractions), self.fractions),
+            (inputs.Check(are_weights, power), used),
         ]
 
     @property
