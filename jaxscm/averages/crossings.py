@@ -6,48 +6,52 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxscm._core.precision import epsilon, minuscule
 from jaxscm.averages.grids import ascending
+from jaxscm.averages.lines import Points
 
-Points = Float[Array, " points"]
-Switches = Callable[[Points], Float[Array, "functions points"]]
+Switches = Callable[[Points], Float[Array, "functions points lines"]]
 
 
 class Crossings(NamedTuple):
     """A slot that is not needed holds the last point of the search, and has no rise."""
 
-    places: Float[Array, " slots"]
-    rises: Float[Array, " slots"]  # 1 where a function turns positive, and −1 where it stops.
+    places: Float[Array, "slots lines"]
+    rises: Float[Array, "slots lines"]  # 1 where a function turns positive, and −1 where it stops.
 
 
 def crossings(
-    switches: Switches, grid: Points, kinks: Points, slots: int, iterations: int
+    switches: Switches,
+    grid: Float[np.ndarray, " points"],
+    kinks: Points,
+    slots: int,
+    iterations: int,
 ) -> Crossings:
-    """The first few between the ends of the `grid`, with their derivatives.
+    """On each line the first few between the ends of the `grid`, with their derivatives.
 
     Two between the same neighbours are missed. A function may jump or be flat beside one of the
     `kinks`, so each of those gets a tiny cell of its own, and a crossing there moves with it.
     """
     tiny = epsilon() ** 0.6
+    lines = kinks.shape[1]
+    edges = jnp.broadcast_to(grid[:, None], (len(grid), lines))
     if len(kinks):
-        beside = jnp.clip(jnp.concatenate([kinks - tiny, kinks + tiny]), grid[0], grid[-1])
-        grid = ascending(jnp.concatenate([grid, beside]))
-    values = jax.lax.stop_gradient(switches(grid))
+        beside = jnp.clip(jnp.vstack([kinks - tiny, kinks + tiny]), grid[0], grid[-1])
+        edges = ascending(jnp.vstack([edges, beside]), axis=0)
+    values = jax.lax.stop_gradient(switches(edges))
     changes = (values[:, 1:] > 0) != (values[:, :-1] > 0)
-    found, index = _first(changes.ravel(), slots)
-    which, cell = jnp.divmod(index, len(grid) - 1)
-    low = grid[cell]
-    high = grid[cell + 1]
-    before = values[which, cell]
-    after = values[which, cell + 1]
+    found, index = _first(changes.reshape(-1, lines), slots)
+    which, cell = jnp.divmod(index, len(edges) - 1)
+    low, high = _ends(edges, cell)
+    before, after = _ends(values.reshape(-1, lines), which * len(edges) + cell)
     rises = jnp.where(found, jnp.where(after > 0, 1.0, -1.0), 0)
     is_smooth = found & (high - low > 3 * tiny)
     known = jnp.where(found, (low + high) / 2, grid[-1])
 
     def rising(u: Points) -> Points:
-        own = jnp.where(which == np.arange(len(values))[:, None], switches(u), 0).sum(axis=0)
+        own = jnp.where(which == np.arange(len(values))[:, None, None], switches(u), 0).sum(axis=0)
         return jnp.where(is_smooth, rises * own, u - known)
 
     def solve(function: Callable[[Points], Points], guess: Points) -> Points:
@@ -59,16 +63,22 @@ def crossings(
     return Crossings(jax.lax.custom_root(rising, guess, solve, _divided), rises)
 
 
-def _first(flags: Array, count: int) -> tuple[Array, Array]:
+def _first(flags: Bool[Array, "cells lines"], count: int) -> tuple[Array, Array]:
     """For each of the first `count` that are set: whether it exists, and its index or 0."""
-    places = jnp.where(flags, np.arange(len(flags), dtype=np.int32), len(flags))
+    cells, lines = flags.shape
+    places = jnp.where(flags, np.arange(cells, dtype=np.int32)[:, None], cells)
 
     def following(last: Array, _: None) -> tuple[Array, Array]:
-        found = jnp.where(places > last, places, len(flags)).min()
+        found = jnp.where(places > last, places, cells).min(axis=0)
         return found, found
 
-    index = jax.lax.scan(following, jnp.int32(-1), length=count)[1]
-    return index < len(flags), index % len(flags)
+    index = jax.lax.scan(following, jnp.full(lines, -1, np.int32), length=count)[1]
+    return index < cells, jnp.where(index < cells, index, 0)
+
+
+def _ends(values: Points, cell: Int[Array, "slots lines"]) -> list[Points]:
+    """The values at both ends of these cells."""
+    return [jnp.take_along_axis(values, cell + n, 0, mode="promise_in_bounds") for n in (0, 1)]
 
 
 def _newton(

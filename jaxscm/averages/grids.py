@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import roots_legendre
 
+from jaxscm._core.batching import in_one_kernel
 from jaxscm._core.precision import Scalar
 
 _MOST_RANKED = 64
@@ -58,16 +59,26 @@ def even_rule(resolution: int, detail: int = 0) -> tuple[np.ndarray, np.ndarray]
 def split_rule(
     breaks: Float[Array, "*batch breaks"], nodes: int, end: float
 ) -> tuple[Float[Array, "*batch pieces nodes"], Float[Array, "*batch pieces nodes"]]:
-    """Gauss–Legendre nodes and weights on each piece of [−end, end] between the breaks."""
-    breaks = ascending(jnp.clip(breaks, -end, end))
-    edge = jnp.full((*breaks.shape[:-1], 1), end)
-    lower = jnp.concatenate([-edge, breaks], axis=-1)
-    width = jnp.concatenate([breaks, edge], axis=-1) - lower
+    """Nodes and weights for a Gaussian average, on each piece of [−end, end] between the breaks."""
+    z, weights = legendre_pieces(breaks, nodes, end, axis=-1)
+    return z, weights * normal_density(z)
+
+
+def legendre_pieces(
+    breaks: Float[Array, "..."], nodes: int, end: float, axis: int
+) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """The same for a plain integral. The breaks' `axis` becomes those of pieces and of nodes."""
+    axis %= breaks.ndim
+    breaks = ascending(jnp.clip(breaks, -end, end), axis)
+    edge = jnp.full((*breaks.shape[:axis], 1, *breaks.shape[axis + 1 :]), end)
+    lower = jnp.concatenate([-edge, breaks], axis)
+    width = jnp.concatenate([breaks, edge], axis) - lower
     # Without the barrier, XLA sorts the breaks again for every node.
-    lower, width = jax.lax.optimization_barrier((lower[..., None], width[..., None]))
-    points, weights = _legendre(nodes)
-    z = lower + width * ((points + 1) / 2)
-    return z, width * (weights / 2) * normal_density(z)
+    lower, width = jax.lax.optimization_barrier(
+        (jnp.expand_dims(lower, axis + 1), jnp.expand_dims(width, axis + 1))
+    )
+    points, weights = (_along(x, axis + 1, lower.ndim) for x in _legendre(nodes))
+    return lower + width * ((points + 1) / 2), width * (weights / 2)
 
 
 def split_plane(
@@ -88,20 +99,34 @@ def split_plane(
     return u, u_weights, v, v_weights
 
 
-def ascending(breaks: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+def ascending(breaks: Float[Array, "*shape"], axis: int = -1) -> Float[Array, "*shape"]:
     """For a few entries, comparing them all is far quicker than XLA's sort."""
-    count = breaks.shape[-1]
-    if not 1 <= count <= _MOST_RANKED:
-        return jnp.sort(breaks)
+    axis %= breaks.ndim
+    count = breaks.shape[axis]
+    if count == 0 or (count > _MOST_RANKED and not in_one_kernel.value):
+        return jnp.sort(breaks, axis)
     if count > 4:
-        ours = breaks[..., None, :]
-        others = breaks[..., None]
-        is_before = jnp.where(np.tri(count, dtype=bool), others < ours, others <= ours)
-        ranks = is_before.sum(axis=-2, keepdims=True)
-        return jnp.where(ranks == np.arange(count)[:, None], ours, 0).sum(axis=-1)
-    entries = list(jnp.unstack(breaks, axis=-1))
+        return _by_ranks(breaks, axis)
+    entries = list(jnp.unstack(breaks, axis=axis))
     for last in range(len(entries)):
         for i in reversed(range(last)):
             a, b = entries[i : i + 2]
             entries[i : i + 2] = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    return jnp.stack(entries, axis=-1)
+    return jnp.stack(entries, axis)
+
+
+def _by_ranks(breaks: Float[Array, "*shape"], axis: int) -> Float[Array, "*shape"]:
+    """An entry's place is the number of those before it."""
+    places = np.arange(breaks.shape[axis], dtype=np.int32)
+    ours = jnp.expand_dims(breaks, axis)
+    others = jnp.expand_dims(breaks, axis + 1)
+    our_place = _along(places, axis + 1, ours.ndim)
+    other_place = _along(places, axis, ours.ndim)
+    is_before = jnp.where(other_place >= our_place, others < ours, others <= ours)
+    ranks = is_before.sum(axis, np.int32, keepdims=True)
+    return jnp.where(ranks == other_place, ours, 0).sum(axis + 1)
+
+
+def _along(vector: np.ndarray, axis: int, ndim: int) -> np.ndarray:
+    """It broadcasts along this axis of an array."""
+    return vector.reshape(-1, *[1] * (ndim - axis - 1))

@@ -6,6 +6,7 @@ left is a continuous function of where the line lies, and a lattice averages tha
 Leövey and Sloan 2018, "High dimensional integration of kinks and jumps").
 
 The coordinates are standard normal. The first, u, runs along the lines, and ω picks a line.
+Every array has the lines on its last axis, which is the one that a CPU vectorises.
 """
 
 import math
@@ -19,18 +20,22 @@ from jaxtyping import Array, Float
 
 from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.elementary import diagonal
-from jaxscm._core.precision import epsilon, minuscule
-from jaxscm.averages.grids import split_rule
+from jaxscm._core.precision import epsilon, full_dot, minuscule
+from jaxscm.averages.grids import legendre_pieces, normal_density
 from jaxscm.averages.lattice import Nodes, gaussian_lattice
+
+Points = Float[Array, "points lines"]  # Values of u.
 
 _FAR = 20  # Past the end of any line.
 # Lines for each unit of resolution, by the number of coordinates across them.
 _DENSITY = 0, 0.5, 4, 24, 64, 128, 256
-_LEAST_ON_A_GRID = 20  # In one dimension. So many resolve the Gaussian alone.
+_LEAST_ON_A_GRID = 16  # In one dimension. So many resolve the Gaussian alone.
 _POINTS_PER_LINE = 4  # Where no line is needed, the lattice gets so many nodes in its place.
+_MANY_POINTS = 2**17
 # A break that stays put must not lie on one that moves, and those tend to be at round numbers.
 OFFSET = 0.0382
 _OPPOSED = -0.43  # Past this overlap with the others, a normal is turned round.
+_RIDGE = 0.03  # Normals that cancel to within about its root cannot all be followed.
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ class Ruling:
     dim: int  # Of the whole space.
     is_smooth: bool  # Whether nothing jumps or bends, so that the lattice can take all of it.
     is_fine: bool  # For six digits, and not four.
+    is_even: bool  # Whether the function is, so that half of the lines will do.
+    has_steps: bool  # Whether some pieces hold a whole flank of a normal distribution function.
+    crowding: float  # The number of lines over the usual one.
 
     @property
     def has_lines(self) -> bool:
@@ -48,26 +56,46 @@ class Ruling:
 
     @property
     def count(self) -> int:
-        """Of lines, roughly."""
+        """Of lines, roughly, before any are left out."""
         across = self.dim - self.has_lines
         density = _DENSITY[min(across, len(_DENSITY) - 1)]
-        factor = 1 if self.has_lines else _POINTS_PER_LINE
-        least = _LEAST_ON_A_GRID if across == 1 else 1
-        return least + 2 * round(factor * density * self.resolution / 2)
+        count = self.crowding * density * self.resolution
+        if not self.has_lines:
+            count *= _POINTS_PER_LINE
+            # A smooth function converges at least twice as fast, and more would fill the memory.
+            count = min(count, math.sqrt(_MANY_POINTS * count))
+        least = _LEAST_ON_A_GRID if across == 1 else 0
+        return max(least + 2 * round(count / 2), 1)
 
     def lattice(self) -> Nodes:
         """Of ω, or of all coordinates if there are no lines."""
-        return gaussian_lattice(self.dim - self.has_lines, self.count)
+        return gaussian_lattice(self.dim - self.has_lines, self.count, self.is_even)
+
+    @property
+    def _is_sparse(self) -> bool:
+        """Whether the lines lie so far apart that their own error is soon the smaller one."""
+        return self.dim > 3
 
     @property
     def nodes(self) -> int:
         """On each piece of a line."""
         doublings = math.log2(self.resolution)
-        return round(doublings + 3 if self.is_fine else doublings / 2 + 3.6)
+        if self.is_fine and not self._is_sparse:
+            return round(doublings) + (3 if self.dim == 1 or self.has_steps else 1)
+        if self.is_fine or not self._is_sparse:
+            return round(doublings / 2 + 3.6)
+        return 5 + self.has_steps
+
+    @property
+    def iterations(self) -> int:
+        """Of Newton's method, for each place where a line is split."""
+        return self.nodes if self.dim == 1 else max(self.nodes // 2, 3)
 
     @property
     def panels(self) -> int:
-        """The pieces of a line that meets no break."""
+        """Of a line that meets no break. Each doubling adds some, so that their error shows."""
+        if self._is_sparse:
+            return max(round(math.log2(self.resolution)) - 1, 3)
         return round(1.55 * self.resolution ** (1 / 3))
 
     @property
@@ -80,29 +108,35 @@ class Ruling:
         even = np.linspace(-1, 1, refinement * self.panels + 1)
         return self.reach * np.sinh(1.5 * even) / math.sinh(1.5) + OFFSET * (1 - even**2)
 
-    def split(self, breaks: Float[Array, "lines breaks"]) -> tuple[Array, Array]:
-        """u and its weights, on each line."""
-        edges = np.tile(self.grid()[1:-1], (len(breaks), 1))
-        u, weights = split_rule(jnp.hstack([edges, breaks]), self.nodes, self.reach)
-        return u.reshape(len(u), -1), weights.reshape(len(u), -1)
+    def split(self, breaks: Float[Array, "breaks lines"]) -> tuple[Points, Points]:
+        """u and its weights."""
+        lines = breaks.shape[1]
+        edges = jnp.broadcast_to(self.grid()[1:-1, None], (self.panels - 1, lines))
+        pieces = legendre_pieces(jnp.vstack([edges, breaks]), self.nodes, self.reach, axis=0)
+        # With two short axes last, the density would not be vectorised.
+        u, weights = (x.reshape(-1, lines) for x in pieces)
+        return u, weights * normal_density(u)
 
 
-class Line(NamedTuple):
-    """Some variables along it are origin + slope · u."""
+class Lines(NamedTuple):
+    """Some variables along each are origin + slope · u."""
 
-    origin: Float[Array, " n"]
+    origins: Float[Array, "n lines"]
     slope: Float[Array, " n"]
 
-    def part(self, variables: slice) -> "Line":
-        return Line(self.origin[variables], self.slope[variables])
+    def part(self, variables: slice) -> "Lines":
+        return Lines(self.origins[variables], self.slope[variables])
 
-    def at(self, u: Float[Array, " points"]) -> Float[Array, "n points"]:
-        return self.origin[:, None] + self.slope[:, None] * u
+    def at(self, u: Points) -> Float[Array, "n points lines"]:
+        return self.origins[:, None] + self.slope[:, None, None] * u
 
-    def reaching(self, levels: Float[Array | np.ndarray, " levels"]) -> Float[Array, " places"]:
-        """The u at which each variable has each of these values, or one past its end."""
+    def reaching(self, levels: Float[Array | np.ndarray, "levels *lines"]) -> Points:
+        """The u at which each variable has each of these values, or one past a line's end."""
+        if levels.ndim == 1:
+            levels = levels[:, None]
         slope = jnp.where(jnp.abs(self.slope) < minuscule(), minuscule(), self.slope)
-        return jnp.clip((levels - self.origin[:, None]) / slope[:, None], -_FAR, _FAR).ravel()
+        u = (levels - self.origins[:, None]) / slope[:, None, None]
+        return jnp.clip(u, -_FAR, _FAR).reshape(-1, self.origins.shape[1])
 
 
 class Whitened(NamedTuple):
@@ -137,8 +171,7 @@ def whitened(
 def direction_across(normals: Float[Array, "surfaces n"]) -> Float[Array, " n"]:
     """A unit vector that lies in none of the planes with these normals.
 
-    It points along each normal if it can. Then a sum of increasing functions, one for each, has a
-    single root on a line. An average does not depend on it, so it has no derivative.
+    It points along most of the normals. An average does not depend on it, so it has no derivative.
     """
     normals = _unit(jax.lax.stop_gradient(normals))
     if len(normals) == 1:
@@ -148,6 +181,18 @@ def direction_across(normals: Float[Array, "surfaces n"]) -> Float[Array, " n"]:
         return total + jnp.where(jnp.sum(total * normal) < _OPPOSED, -normal, normal), None
 
     return _unit(jax.lax.scan(joined, normals[0], normals[1:])[0])
+
+
+def direction_along(normals: Float[Array, "surfaces n"]) -> Float[Array, " n"]:
+    """A unit vector at about the same acute angle to each normal, even if some of them disagree.
+
+    It may come close to their planes, so it suits surfaces that are sums over them, and not kinks.
+    """
+    normals = _unit(jax.lax.stop_gradient(normals))
+    if len(normals) <= 2:
+        return _unit(normals.sum(axis=0))
+    overlaps = full_dot(normals, normals.T) + _RIDGE * np.eye(len(normals))
+    return _unit(full_dot(jnp.linalg.solve(overlaps, jnp.ones(len(normals))), normals))
 
 
 def basis_along(direction: Float[Array, " n"]) -> Float[Array, "n n"]:

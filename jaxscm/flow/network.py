@@ -343,7 +343,8 @@ class NetworkFlow(Flow):
             and isinstance(g, NamedActivation | ActivationTable)
             and not (self.may_hide_features or scenario.surrogate or self.coordinates.bands)
             and not any(isinstance(scheme.method(f, h), SplitQuadrature) for h in (f, g))
-            and not (self._has_slow_term or scheme.lines)
+            and not self._has_slow_term
+            and (scheme.lines is None or scheme.lines.is_small)
             and max(self.coordinates.K, self.coordinates.M) <= 6
             and max(scheme.resolution, scheme.room) <= 128
         )

@@ -262,12 +262,13 @@ def as_request(
     shape = (K, 1 if scenario._inputs._is_labelled else M)
     asked: Any = {"order": as_order(order), "resolution": as_resolution(resolution)}
     asked |= {"activations": g, "shape": shape, "terms": checked_terms(scenario, state)}
+    has_biases = state.bias is not None or scenario.teacher_bias is not None
     if for_rates and planning.needs_lines(rule, scenario._inputs, shape, given, asked["order"]):
         lattice = planning.as_lattice(given, asked["order"], rule, scenario._inputs, shape)
-        lines = planning.plan_lines(rule, scenario._inputs, K, True, varied)
+        lines = planning.plan_lines(rule, scenario._inputs, K, has_biases, True, varied)
         return planning.LineRequest(**asked, method=lattice, lines=lines)
     if rule.classify:
-        asked["lines"] = planning.plan_lines(rule, scenario._inputs, K, False, varied)
+        asked["lines"] = planning.plan_lines(rule, scenario._inputs, K, has_biases, False, varied)
         asked["least_promise"] = planning.promise_for(K)
     if for_rates and not scenario.small_eta:
         if given is None and K == 1 and scenario._inputs._shape_of_clouds:

@@ -23,6 +23,7 @@ from jaxscm._core.modules import cached_by_value
 from jaxscm._core.precision import Scalar, dtype, epsilon
 from jaxscm._core.tracing import operations
 from jaxscm.averages.crossings import Crossings, crossings
+from jaxscm.averages.lines import Points
 from jaxscm.rules.losses import Loss, is_built_in
 
 MAX_BENDS = 8
@@ -44,17 +45,18 @@ class Bends(NamedTuple):
         """`chosen` is from `true_bends`."""
         if not chosen:
             return cls(jnp.zeros(0), jnp.zeros(0))
-        places = _candidates(loss, max(chosen) + 1).places[:, np.array(chosen)]
-        return cls((places[1] + places[0]) / 2, (places[1] - places[0]) / 2)
+        places = _candidates(loss, max(chosen) + 1).places[np.array(chosen)]
+        at_minus, at_plus = places.T
+        return cls((at_plus + at_minus) / 2, (at_plus - at_minus) / 2)
 
     def widened(self, distance: Scalar) -> "Bends":
         """With one more on either side of each."""
         sides = jax.lax.stop_gradient(self.offsets + distance * np.array([[-1], [1]]))
         return Bends(jnp.append(self.offsets, sides), jnp.tile(self.slopes, 3))
 
-    def at(self, labels: Float[Array, "n points"]) -> Float[Array, "levels points"]:
-        levels = self.offsets[:, None, None] + self.slopes[:, None, None] * labels
-        return levels.reshape(-1, labels.shape[-1])
+    def at(self, labels: Float[Array, "n points lines"]) -> Float[Array, "levels points lines"]:
+        offsets, slopes = (x[:, None, None, None] for x in self)
+        return (offsets + slopes * labels).reshape(-1, *labels.shape[1:])
 
 
 def checked_loss(loss: Loss) -> str:
@@ -101,7 +103,7 @@ def _true_bends(loss: Loss, digest: str) -> tuple[int, ...]:
 
 @functools.partial(jax.jit, static_argnames="digest")
 def _are_bends(loss: Loss, digest: str) -> Bool[Array, " candidates"]:
-    places, rises = _candidates(loss, _CANDIDATES)
+    places, rises = map(jnp.transpose, _candidates(loss, _CANDIDATES))
     gaps = epsilon() ** 0.5 * (1 + jnp.abs(places))
 
     def derivatives(output: Scalar, label: Scalar) -> Float[Array, " 3"]:
@@ -123,17 +125,17 @@ def _both(loss: Loss, output: Scalar, label: Scalar) -> Scalar:
 
 
 def _candidates(loss: Loss, count: int) -> Crossings:
-    """For each of the two labels, in the order of the loss's comparisons."""
+    """Each of the two labels has a line. They come in the order of the loss's comparisons."""
     number = jax.ShapeDtypeStruct((), dtype())
     # The output comes last, as `decisions` needs. A new function is never answered from a cache.
     traced = jax.make_jaxpr(lambda loss, t, output: _both(loss, output, t))(loss, number, number)
 
-    def of_label(label: Scalar) -> Crossings:
-        def triggers(output: Scalar) -> Float[Array, " comparisons"]:
-            found = switches.decisions(traced, [*jax.tree.leaves(loss), label], output).triggers
-            return jnp.append(found, 0)  # There may be none.
+    def triggers(label: Scalar, output: Scalar) -> Float[Array, " comparisons"]:
+        found = switches.decisions(traced, [*jax.tree.leaves(loss), label], output).triggers
+        return jnp.append(found, 0)  # There may be none.
 
-        each = jax.vmap(triggers, out_axes=1)
-        return crossings(each, jnp.asarray(OUTPUTS), jnp.zeros(0), count, _ITERATIONS)
+    def on_lines(outputs: Points) -> Float[Array, "comparisons points lines"]:
+        each = jnp.vectorize(triggers, signature="(),()->(n)")(_LABELS, outputs)
+        return jnp.moveaxis(each, -1, 0)
 
-    return jax.vmap(of_label)(jnp.asarray(_LABELS))
+    return crossings(on_lines, OUTPUTS, jnp.zeros((0, len(_LABELS))), count, _ITERATIONS)

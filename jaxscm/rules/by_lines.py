@@ -17,7 +17,7 @@ from jaxscm.inputs.base import Fields, TeacherFields
 from jaxscm.rules.bends import Bends
 from jaxscm.rules.classes import ClusterClasses, TeacherClasses
 from jaxscm.rules.labels import Labels, RealLabels, weighted_sum
-from jaxscm.rules.nodes import Block, Quadrature, quickly
+from jaxscm.rules.nodes import Block, PerNode, Quadrature, quickly
 from jaxscm.rules.noise import OfOutputAndLabel
 from jaxscm.rules.plan import Integrand, LinePlan
 from jaxscm.rules.rule import Drive, PerUnit, Rule, RuleAverages
@@ -76,7 +76,7 @@ def _labels(integrand: Integrand, rule: Rule, teacher: TeacherFields, scheme: Sc
 
 
 def _mean(nodes: Quadrature, function: OfOutputAndLabel) -> Scalar:
-    return nodes.total(lambda block: block.weighted(function).sum())
+    return nodes.total(lambda block: _summed(block.weighted(function)))
 
 
 def _drive(nodes: Quadrature, f: PerUnit) -> Drive:
@@ -85,22 +85,29 @@ def _drive(nodes: Quadrature, f: PerUnit) -> Drive:
 
     def sums(block: Block) -> tuple[Array, ...]:
         labels, _, pulls = block.outcomes
-        slope = rule.backward._value_and_slope(block.x)[1]
+        slopes = rule.backward._value_and_slope(block.x)[1]
         mean = block.weighted(rule.signal)
-        of_lines = jnp.sum(slope * mean, axis=-1)
-        by_coordinate = [_summed(slope, mean * block.u), full_dot(of_lines, block.omega)]
+        square = block.weighted(lambda *example: rule.signal(*example) ** 2)
+        moments = [mean * block.u]
         if pulls is not None:
-            pulled = weighted_sum(pulls, rule.signal(block.output, labels))
-            by_coordinate.append(_summed(slope, block.weights * pulled))
-        return (
-            of_lines.sum(axis=-1),
-            jnp.column_stack(by_coordinate),
-            _products(slope, block.weighted(lambda *example: rule.signal(*example) ** 2)),
-            _products(slope, block.weights),
-            _summed(block.hidden, mean),
-        )
+            moments.append(block.weights * weighted_sum(pulls, rule.signal(block.output, labels)))
 
-    delta, by_coordinate, delta_delta, slopes, hidden = nodes.total(sums)
+        def of_unit(slope: PerNode, hidden: PerNode) -> tuple[Array, ...]:
+            of_lines = jnp.sum(slope * mean, axis=0)
+            by_u, *by_nu = (_summed(slope * moment) for moment in moments)
+            return (
+                of_lines.sum(),
+                jnp.hstack([by_u, full_dot(block.omega, of_lines), *by_nu]),
+                _inner(slopes, slope * square),
+                _inner(slopes, slope * block.weights),
+                _summed(hidden * mean),
+            )
+
+        # In a loop, XLA stores what the units share, and vectorises what each does with it.
+        return looped_vmap(of_unit)(slopes, block.hidden)
+
+    delta, by_coordinate, *products, hidden = nodes.total(sums)
+    delta_delta, slopes = ((x + x.T) / 2 for x in products)
     J = f[:, None] * full_dot(by_coordinate, nodes.frame.rows)
     gain = jnp.outer(f, f)
     return Drive(
@@ -114,10 +121,12 @@ def _drive(nodes: Quadrature, f: PerUnit) -> Drive:
     )
 
 
-def _summed(each: Float[Array, "K lines nodes"], factor: Array) -> PerUnit:
+def _summed(terms: PerNode) -> Scalar:
+    """Along each line first, which a CPU can do for many lines at once."""
+    return terms.sum(axis=0).sum()
+
+
+def _inner(each: Float[Array, "K nodes lines"], factor: PerNode) -> PerUnit:
+    if len(each) == 1:  # Then there is no loop, and a contraction would go one node at a time.
+        return _summed(each[0] * factor)[None]
     return jnp.tensordot(each, factor, 2, precision=FULL)
-
-
-def _products(each: Float[Array, "K lines nodes"], factor: Array) -> Float[Array, "K K"]:
-    found = jnp.einsum("iln,kln->ik", each * factor, each, precision=FULL)
-    return (found + found.T) / 2

@@ -16,12 +16,12 @@ import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
-from jaxscm._core.batching import bounded_vmap
+from jaxscm._core.batching import in_chunks
 from jaxscm._core.elementary import diagonal, normal_cdf
 from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm.averages.crossings import crossings
 from jaxscm.averages.grids import normal_density
-from jaxscm.averages.lines import OFFSET, Line, Ruling, Whitened, whitened
+from jaxscm.averages.lines import OFFSET, Lines, Points, Ruling, Whitened, whitened
 from jaxscm.inputs.base import Fields, TeacherFields
 from jaxscm.rules.labels import (
     Frame,
@@ -60,9 +60,9 @@ class ClusterClasses(_Classes):
 
 
 class _Thresholds(NamedTuple):
-    first: Float[Array, "*lines"]  # 1 if the class is +1 before all of them, and else 0.
-    places: Float[Array, "*lines slots"]
-    rises: Float[Array, "*lines slots"]
+    first: Float[Array, " lines"]  # 1 if the class is +1 before all of them, and else 0.
+    places: Float[Array, "slots lines"]
+    rises: Float[Array, "slots lines"]
 
 
 class TeacherClasses(_Classes):
@@ -81,7 +81,7 @@ class TeacherClasses(_Classes):
         else:
             self.rows, found = _along_lines(integrand, rule, teacher, ruling)
         lines = len(ruling.lattice().weights)
-        self.thresholds = jax.tree.map(lambda x: jnp.broadcast_to(x, (lines, *x.shape[1:])), found)
+        self.thresholds = jax.tree.map(lambda x: jnp.broadcast_to(x, (*x.shape[:-1], lines)), found)
 
     def frame(self, rule: Rule, fields: Fields, v: PerUnit) -> Frame:
         K = len(v)
@@ -107,18 +107,18 @@ class TeacherClasses(_Classes):
     def of_lines(self) -> _Thresholds:
         return self.thresholds
 
-    def steps(self, frame: Frame, line: Line, own: _Thresholds) -> Float[Array, " places"]:
+    def steps(self, frame: Frame, lines: Lines, own: _Thresholds) -> Points:
         assert frame.spread is not None
-        levels = own.places[:, None] + frame.spread * _STEP
-        return line.part(np.s_[-1:]).reaching(levels.ravel())
+        levels = own.places[:, None] + frame.spread * _STEP[:, None]
+        return lines.part(np.s_[-1:]).reaching(levels.reshape(-1, levels.shape[-1]))
 
     def outcomes(
         self, rule: Rule, fields: Fields, frame: Frame, variables: Array, own: _Thresholds
     ) -> Outcomes:
         assert frame.spread is not None
-        margins = (variables[-1] - own.places.T[..., None]) / frame.spread
-        rises = own.rises.T[..., None]
-        plus = _flipped(rule, own.first[:, None] + weighted_sum(rises, normal_cdf(margins)))
+        margins = (variables[-1] - own.places[:, None]) / frame.spread
+        rises = own.rises[:, None]
+        plus = _flipped(rule, own.first + weighted_sum(rises, normal_cdf(margins)))
         pull = _kept(rule) * weighted_sum(rises, normal_density(margins))
         labels = self.values(rule, fields, variables)
         return Outcomes(labels, jnp.stack([plus, 1 - plus]), jnp.stack([pull, -pull]))
@@ -150,23 +150,25 @@ def _along_lines(
     # Each field moves the way of its weight, so increasing units give a single threshold.
     direction = jax.lax.stop_gradient(full_dot(own.rows, weights * diagonal(covariance)))
     _, axes, rows, _ = turned(mean, own, direction)
-    grid = jnp.asarray(ruling.grid(refinement=4))
-
+    grid = ruling.grid(refinement=4)
     slots = integrand.thresholds_at(ruling.resolution)
 
-    def of_line(omega: Float[Array, " others"]) -> _Thresholds:
-        line = Line(mean + full_dot(axes[:, 1:], omega), axes[:, 0])
+    def of_lines(omega: Float[Array, "lines others"]) -> _Thresholds:
+        """With the lines on the first axis, along which chunks are cut."""
+        lines = Lines(mean[:, None] + full_dot(axes[:, 1:], omega.T), axes[:, 0])
 
-        def noisy(tau: Float[Array, " points"]) -> Float[Array, "1 points"]:
-            y = line.at(tau)
+        def noisy(tau: Points) -> Float[Array, "1 points lines"]:
+            y = lines.at(tau)
             return weighted_sum(weights, jnp.vstack([rule.teacher(y[:M]), y[M:]]))[None]
 
-        kinks = line.part(np.s_[:M]).reaching(rule.teacher.kinks)
-        found = crossings(noisy, grid, kinks, slots, _ITERATIONS)
-        return _Thresholds(1.0 * (noisy(grid[:1])[0, 0] > 0), *found)
+        kinks = lines.part(np.s_[:M]).reaching(rule.teacher.kinks)
+        places, rises = crossings(noisy, grid, kinks, slots, _ITERATIONS)
+        first = noisy(jnp.full((1, 1), grid[0]))[0, 0] > 0
+        return _Thresholds(1.0 * first, places.T, rises.T)
 
     omega = ruling.lattice().points[:, : size - 1] if size > 1 else np.zeros((1, 0))
-    return rows[:, :M], bounded_vmap(of_line, 8 * size * len(grid))(jnp.asarray(omega))
+    found = in_chunks(of_lines, 8 * size * len(grid))(jnp.asarray(omega))
+    return rows[:, :M], jax.tree.map(jnp.transpose, found)
 
 
 def _kept(rule: Rule) -> Any:

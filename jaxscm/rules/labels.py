@@ -15,7 +15,15 @@ from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
 from jaxscm._core.precision import Scalar, full_dot
-from jaxscm.averages.lines import Line, Whitened, basis_along, direction_across, whitened
+from jaxscm.averages.lines import (
+    Lines,
+    Points,
+    Whitened,
+    basis_along,
+    direction_across,
+    direction_along,
+    whitened,
+)
 from jaxscm.inputs.base import Fields
 from jaxscm.rules.plan import Integrand
 from jaxscm.rules.rule import PerUnit, Rule
@@ -56,6 +64,8 @@ class Labels(eqx.Module):
         across_kinks = rising(own, v, np.s_[: len(v)])
         if len(v) == 1 or not self.integrand.roots:
             return across_kinks
+        if not (len(rule.student.kinks) or len(rule.backward.kinks)):
+            return direction_along(_signed(own.root[: len(v)], v))
         # In one cloud some units may be idle, and then the output rises along the others.
         std = jnp.sqrt(jnp.sum(own.root[: len(v)] ** 2, axis=1))
         x = jax.lax.stop_gradient(student_mean(fields) + std * _PROBES)
@@ -65,16 +75,16 @@ class Labels(eqx.Module):
         return direction_across(jnp.stack([*[gradient] * votes, across_kinks]))
 
     def of_lines(self) -> Any:
-        """Arrays with a part for each line of the lattice. The methods below get it as `own`."""
+        """Arrays with the lattice's lines on their last axis. The methods below get it as `own`."""
         return None
 
-    def kinks(self, rule: Rule, line: Line) -> Float[Array, " places"]:
+    def kinks(self, rule: Rule, lines: Lines) -> Points:
         """Where the label itself bends or jumps."""
-        return jnp.zeros(0)
+        return lines.origins[:0]
 
-    def steps(self, frame: Frame, line: Line, own: Any) -> Float[Array, " places"]:
+    def steps(self, frame: Frame, lines: Lines, own: Any) -> Points:
         """Edges of panels, for where the chances change fast."""
-        return jnp.zeros(0)
+        return lines.origins[:0]
 
     @abc.abstractmethod
     def values(self, rule: Rule, fields: Fields, variables: Array) -> Array:
@@ -105,18 +115,24 @@ class RealLabels(Labels):
         own = whitened(covariance, forms[:, :-1], self.integrand.least_variances(len(forms)))
         teacher_mean = jnp.zeros(M) if fields.teacher.mean is None else fields.teacher.mean
         mean = full_dot(forms[:, :-1], jnp.concatenate([student_mean(fields), teacher_mean]))
-        direction = rising(own, v, np.s_[:K])
+        return turned(mean, own, self._across_errors(own, v, weights))
+
+    def _across_errors(self, own: Whitened, v: PerUnit, weights: Array) -> Float[Array, " dim"]:
+        """The output rises and the label falls, so that a line meets each bend only once."""
+        if not self.integrand.has_kinks:
+            return direction_along(_signed(own.root, jnp.concatenate([v, -weights])))
+        # δ jumps at the student's kinks, so they must be crossed however alike the networks become.
+        direction = rising(own, v, np.s_[: len(v)])
         if len(weights):
-            # The label falls as the output rises, however alike the two networks have become.
-            direction -= rising(own, weights, np.s_[K:])
-        return turned(mean, own, direction)
+            direction -= rising(own, weights, np.s_[len(v) :]) / 2
+        return direction
 
     def _teacher_variables(self) -> slice:
         first = self.integrand.students
         return slice(first, first + self.integrand.others - self.integrand.is_noisy)
 
-    def kinks(self, rule: Rule, line: Line) -> Float[Array, " places"]:
-        return line.part(self._teacher_variables()).reaching(rule.teacher.kinks)
+    def kinks(self, rule: Rule, lines: Lines) -> Points:
+        return lines.part(self._teacher_variables()).reaching(rule.teacher.kinks)
 
     def values(self, rule: Rule, fields: Fields, variables: Array) -> Array:
         if self.integrand.is_linear:
@@ -136,8 +152,11 @@ def student_mean(fields: Fields) -> PerUnit:
 
 def rising(own: Whitened, weights: Array, variables: slice) -> Float[Array, " dim"]:
     """A direction in which a weighted sum of increasing functions of these variables rises."""
-    normals = own.root[variables]
-    return direction_across(jnp.where(weights[:, None] < 0, -normals, normals))
+    return direction_across(_signed(own.root[variables], weights))
+
+
+def _signed(normals: Float[Array, "n dim"], weights: Float[Array, " n"]) -> Float[Array, "n dim"]:
+    return jnp.where(weights[:, None] < 0, -normals, normals)
 
 
 def turned(mean: Float[Array, " n"], own: Whitened, direction: Float[Array, " dim"]) -> Frame:

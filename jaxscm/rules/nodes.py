@@ -4,6 +4,7 @@ A line is split at the activations' kinks, wherever the output passes a bend of 
 each step in the chances of the classes.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -13,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxscm._core.batching import bounded_vmap, on_cpu
+from jaxscm._core.batching import on_cpu
 from jaxscm._core.precision import full_dot
 from jaxscm.activations.quick import quick
 from jaxscm.averages.crossings import crossings
-from jaxscm.averages.lines import OFFSET, Line, Ruling
+from jaxscm.averages.lines import OFFSET, Lines, Points, Ruling
 from jaxscm.inputs.base import Fields
 from jaxscm.rules.bends import Bends
 from jaxscm.rules.labels import Frame, Labels, Outcomes, weighted_sum
@@ -25,26 +26,27 @@ from jaxscm.rules.noise import OfOutputAndLabel, SmoothedNoise
 from jaxscm.rules.rule import PerUnit, Rule
 
 Sums = TypeVar("Sums")
-Places = Float[Array, " places"]
+PerNode = Float[Array, "nodes lines"]
 
 # Edges of panels at fixed values of a student unit's field, which serve however large Q grows.
 _MARKS = np.array([-21, -7, -2.3, OFFSET, 2.3, 7, 21])
+_LEAST_LINES = 32  # In a block. Fewer would not fill a CPU's vectors.
 _ROUNDED = 4.5  # How far noise rounds a bend, over its standard deviation.
 
 
 class Block(NamedTuple):
     """Some lines with their nodes."""
 
-    x: Float[Array, "K lines nodes"]
-    hidden: Float[Array, "K lines nodes"]
-    output: Float[Array, "lines nodes"]
+    x: Float[Array, "K nodes lines"]
+    hidden: Float[Array, "K nodes lines"]
+    output: PerNode
     outcomes: Outcomes
-    u: Float[Array, "lines nodes"]
-    omega: Float[Array, "lines across"]
-    weights: Float[Array, "lines nodes"]
+    u: PerNode
+    omega: Float[Array, "across lines"]
+    weights: PerNode
     noise: SmoothedNoise | None  # If the labels lack it so far.
 
-    def weighted(self, function: OfOutputAndLabel) -> Float[Array, "lines nodes"]:
+    def weighted(self, function: OfOutputAndLabel) -> PerNode:
         """The nodes' weights times its mean over the label."""
         labels, chances, _ = self.outcomes
         if self.noise is not None:
@@ -74,74 +76,80 @@ class Quadrature(NamedTuple):
     def total(self, sums: Callable[[Block], Sums]) -> Sums:
         """Over all lines, which go in blocks that fit the cache."""
         nodes = self.labels.integrand.nodes_of_a_line(self.ruling.resolution)
-        size = max((2**13 if on_cpu() else 2**18) // nodes, 1)
-        blocks = _in_blocks(*self.ruling.lattice(), self.labels.of_lines(), size)
-        each = bounded_vmap(lambda *lines: sums(self._block(*lines)), 64 * size * nodes)(*blocks)
+        size = max((2**13 if on_cpu() else 2**20) // nodes, _LEAST_LINES)
+        points, weights, index = _in_blocks(self.ruling, size)
+        own = jax.tree.map(lambda x: jnp.moveaxis(x[..., index], -2, 0), self.labels.of_lines())
+        # Reverse mode computes each block again, and so holds only one at a time.
+        of_block = jax.checkpoint(lambda lines: sums(self._block(*lines)))
+        each = jax.lax.map(of_block, (points, weights, own))
         return jax.tree.map(lambda x: x.sum(axis=0), each)
 
     def _block(self, points: Array, weights: Float[Array, " lines"], own: Any) -> Block:
         mean, axes, *_ = self.frame
-        omega = points if self.ruling.has_lines else points[:, 1:]
-        origins = mean + full_dot(omega, axes[:, 1:].T)
+        omega = points if self.ruling.has_lines else points[1:]
+        lines = Lines(mean[:, None] + full_dot(axes[:, 1:], omega), axes[:, 0])
         if self.ruling.has_lines:
-            u, along = self.ruling.split(jax.vmap(self._breaks)(origins, own))
+            u, along = self.ruling.split(self._breaks(lines, own))
         else:
-            u = points[:, :1]
+            u = points[:1]
             along = jnp.ones(())
-        variables = origins.T[..., None] + axes[:, :1, None] * u
+        variables = lines.at(u)
         x = variables[: len(self.v)]
         hidden = self.rule.student(x)
         outcomes = self.labels.outcomes(self.rule, self.fields, self.frame, variables, own)
         output = weighted_sum(self.v, hidden)
         if self.ruling.has_lines:  # Then a constant δ has J = 0 exactly, however short the unit.
-            u -= jnp.sum(along * u, axis=-1, keepdims=True)
+            u -= jnp.sum(along * u, axis=0)
         is_smoothed = self.labels.integrand.is_smoothed
         noise = SmoothedNoise.of(self.rule.noise_std, self.bends) if is_smoothed else None
-        return Block(x, hidden, output, outcomes, u, omega, weights[:, None] * along, noise)
+        return Block(x, hidden, output, outcomes, u, omega, weights[None] * along, noise)
 
-    def _breaks(self, origin: Float[Array, " n"], own: Any) -> Places:
+    def _breaks(self, lines: Lines, own: Any) -> Points:
         integrand = self.labels.integrand
-        line = Line(origin, self.frame.axes[:, 0])
-        students = line.part(np.s_[: len(self.v)])
-        kinks = jnp.append(students.reaching(self._kinks()), self.labels.kinks(self.rule, line))
+        students = lines.part(np.s_[: len(self.v)])
+        kinks = jnp.vstack([students.reaching(self._kinks()), self.labels.kinks(self.rule, lines)])
         marks = students.reaching(_MARKS if integrand.has_marks else _MARKS[:0])
         marks = jax.lax.stop_gradient(marks)
-        found = [marks, jax.lax.stop_gradient(self.labels.steps(self.frame, line, own))]
+        found = [marks, jax.lax.stop_gradient(self.labels.steps(self.frame, lines, own))]
         if integrand.has_kinks:
             found.append(kinks)
         if integrand.roots:
-            found.append(self._at_bends(line, jnp.append(kinks, marks)))
-        return jnp.concatenate(found)
+            found.append(self._at_bends(lines, jnp.vstack([kinks, marks])))
+        return jnp.vstack(found)
 
     def _kinks(self) -> Array:
         if self.rule.surrogate is None:
             return jnp.asarray(self.rule.student.kinks)
         return jnp.append(self.rule.student.kinks, self.rule.backward.kinks)
 
-    def _at_bends(self, line: Line, kinks: Places) -> Places:
+    def _at_bends(self, lines: Lines, kinks: Points) -> Points:
         bends = self.bends
         if self.labels.integrand.is_smoothed:
             bends = bends.widened(_ROUNDED * self.rule.noise_std)
 
-        def past_bends(u: Float[Array, " points"]) -> Float[Array, "levels points"]:
-            variables = line.at(u)
+        def past_bends(u: Points) -> Float[Array, "levels points lines"]:
+            variables = lines.at(u)
             output = weighted_sum(self.v, self.rule.student(variables[: len(self.v)]))
             return output - bends.at(self.labels.values(self.rule, self.fields, variables))
 
-        grid = jnp.asarray(self.ruling.grid(refinement=3))
-        slots = len(jax.eval_shape(past_bends, grid)) * self.labels.integrand.roots
-        return crossings(past_bends, grid, kinks, slots, self.ruling.nodes).places
+        grid = self.ruling.grid(refinement=2)
+        slots = len(jax.eval_shape(past_bends, grid[:, None])) * self.labels.integrand.roots
+        return crossings(past_bends, grid, kinks, slots, self.ruling.iterations).places
 
 
 def quickly(rule: Rule) -> Rule:
     return rule._replace(student=quick(rule.student), teacher=quick(rule.teacher))
 
 
-def _in_blocks(points: np.ndarray, weights: np.ndarray, own: Any, most: int) -> tuple[Any, ...]:
-    """The last line is repeated with no weight, so that all blocks are equally long."""
+@functools.lru_cache(maxsize=8)  # A program then holds each lattice once, however often it is used.
+def _in_blocks(ruling: Ruling, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The points, their weights and their indices in the lattice.
+
+    The last line is repeated with no weight, so that all blocks are equally long.
+    """
+    points, weights = ruling.lattice()
     count = len(weights)
     blocks = math.ceil(count / most)
-    index = np.arange(blocks * math.ceil(count / blocks)).reshape(blocks, -1)
-    taken = np.minimum(index, count - 1)
-    weights = weights[taken] * (index < count)
-    return jnp.asarray(points[taken]), jnp.asarray(weights), jax.tree.map(lambda x: x[taken], own)
+    places = np.arange(blocks * math.ceil(count / blocks)).reshape(blocks, -1)
+    index = np.minimum(places, count - 1)
+    return np.ascontiguousarray(points[index].mT), weights[index] * (places < count), index

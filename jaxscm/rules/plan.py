@@ -10,7 +10,7 @@ from jaxscm.averages.accuracy import MAX_RESOLUTION
 from jaxscm.averages.lines import Ruling
 
 USUAL_RESOLUTION = 64
-_MOST_WORK = 2**26  # About half a second of one core.
+_MOST_WORK = 2**27  # About a second of one core.
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Integrand:
     thresholds: int  # How often the teacher's sign may change along a line.
     roots: int  # How often the output may pass one level there, if it has any that matter.
     is_smoothed: bool = False  # Whether ζ is averaged in closed form instead; see `noise.py`.
+    is_even: bool = False  # Whether it stays the same when all fields change their signs.
+    crowding: float = 1  # As in `Ruling`.
 
     @property
     def dim(self) -> int:
@@ -37,8 +39,15 @@ class Integrand:
         return is_cheap and bool(self.thresholds or not self.others)
 
     def ruling(self, resolution: int) -> Ruling:
-        is_smooth = not (self.has_kinks or self.thresholds or self.roots)
-        return Ruling(resolution, self.dim, is_smooth, is_fine=self.students == 1)
+        return Ruling(
+            resolution,
+            self.dim,
+            is_smooth=not (self.has_kinks or self.thresholds or self.roots),
+            is_fine=self.students == 1,
+            is_even=self.is_even,
+            has_steps=bool(self.thresholds),
+            crowding=self.crowding,
+        )
 
     def thresholds_at(self, resolution: int) -> int:
         """More than one is a guess. Each doubling adds another, so that a missed one shows."""
@@ -58,6 +67,11 @@ class Integrand:
         )
         return pieces * ruling.nodes if ruling.has_lines else 1
 
+    def work(self, resolution: int) -> int:
+        """Roughly how many numbers it computes."""
+        lines = self.ruling(resolution).count // (1 + self.is_even)
+        return self.students * lines * self.nodes_of_a_line(resolution)
+
     def least_variances(self, count: int) -> Float[np.ndarray, " count"]:
         """For `whitened`. A lattice errs alike along a narrow axis, and J divides by its width.
 
@@ -73,11 +87,19 @@ class LinePlan:
     bends: tuple[int, ...]  # For `Bends.of`.
     digest: str  # Of a user's loss.
 
+    @property
+    def is_small(self) -> bool:
+        """Whether launching its operations would take longer than they do."""
+        if self.learning is None or self.digest:  # A user's loss may call a library.
+            return False
+        return self.learning.students == 1 and self.learning.dim <= 2
+
     def work(self, resolution: int) -> int:
-        """Roughly how many numbers the costlier of the two averages computes."""
-        integrand = self.learning or self.testing
-        lines = integrand.ruling(resolution).count
-        return integrand.students * lines * integrand.nodes_of_a_line(resolution)
+        """Of the costlier average. ε_g is needed less often than the rates, and counts half."""
+        of_testing = self.testing.work(resolution)
+        if self.learning is None:
+            return of_testing
+        return max(self.learning.work(resolution), of_testing // 2)
 
     def affordable(self, resolution: int) -> int:
         """This one, or the highest that we would choose without being asked."""

@@ -25,6 +25,7 @@ from jaxscm.rules.losses import squared
 from jaxscm.rules.noise import is_made_of_parabolas
 from jaxscm.rules.plan import USUAL_RESOLUTION, Integrand, LinePlan
 from jaxscm.rules.rule import Rule
+from jaxscm.rules.symmetry import is_symmetric
 
 MAX_FIELDS = 6
 MAX_ROUGH_FIELDS = 64
@@ -93,7 +94,7 @@ def promise_for(K: int) -> float:
 
 
 def plan_lines(
-    rule: Rule, inputs: Inputs, K: int, drives: bool, varied: Collection[str]
+    rule: Rule, inputs: Inputs, K: int, has_biases: bool, drives: bool, varied: Collection[str]
 ) -> LinePlan:
     """`drives` says whether the rates need lines too. The fields in `varied` may have any value."""
     _require_at_most(MAX_ROUGH_FIELDS, inputs, (K, len(rule.teacher_v)), "counting errors")
@@ -127,10 +128,26 @@ def plan_lines(
         if is_fixed and is_made_of_parabolas(rule.loss, digest, bends):
             is_round = "noise_std" not in varied and _is_at_least(rule.noise_std, _ROUNDING_NOISE)
             learning = replace(integrand(False, not is_round), is_smoothed=True)
+    # On a flat piece the output may tie with a level, and a tie is broken towards one side.
+    may_be_even = not (has_biases or inputs._shape_of_clouds or has_kinks)
+    if learning and may_be_even and is_symmetric(rule, digest, varied):
+        learning = replace(learning, is_even=True)
     testing = integrand(False, rule.classify)
     if rule.classify:  # The count of errors jumps only where the output or the label does.
         testing = replace(testing, has_kinks=False)
+    if learning:
+        testing = _matched(testing, learning, rule, inputs)
     return LinePlan(learning, testing, bends, digest)
+
+
+def _matched(testing: Integrand, learning: Integrand, rule: Rule, inputs: Inputs) -> Integrand:
+    """With so many lines that ε_g is about as accurate as the run, whose resolution it shares."""
+    if not rule.classify:
+        is_easier = learning.dim > 3 and learning.roots and not learning.has_kinks
+        return replace(testing, is_even=learning.is_even, crowding=1 / 4 if is_easier else 1)
+    # Kinked units put the border between the classes together from planes, some along the lines.
+    is_harder = inputs._is_labelled and learning.has_kinks and not learning.roots
+    return replace(testing, crowding=8 if is_harder and learning.dim > 3 else 1)
 
 
 def _is_at_least(rate: Any, least: float) -> bool:

@@ -134,6 +134,48 @@ def test_a_class_counts_as_a_linear_form_only_if_it_is_one(teacher, weights, is_
     assert not plan(["noise_std"]).learning.is_linear
 
 
+class Quantile(scm.Loss):
+    level: float
+
+    def value(self, output, label):
+        return jnp.maximum(self.level * (label - output), (self.level - 1) * (label - output))
+
+
+def counts_as_even(varied=(), **changes):
+    problem = scm.Scenario("erf", "tanh", [[1]], loss="huber").replace(**changes)
+    start = scm.State([[1]], [[0]])
+    return as_request(problem, start, None, None, None, varied=varied).lines.learning.is_even
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_even"),
+    [
+        ({}, True),
+        ({"loss": Quantile(0.5)}, True),
+        ({"loss": Quantile(0.51)}, False),
+        ({"student": "gelu"}, False),
+        ({"teacher": lambda y: jnp.tanh(y) + 1e-9}, False),
+        ({"teacher_bias": [0.1]}, False),
+        ({"surrogate": lambda x: jnp.exp(-x * x)}, True),
+        ({"surrogate": lambda x: jnp.exp(-((x - 0.1) ** 2))}, False),
+        ({"inputs": scm.Clusters([[1]])}, False),
+        ({"varied": ["teacher"]}, False),
+        ({"varied": ["loss"]}, True),
+        ({"varied": ["loss"], "loss": Quantile(0.5)}, False),
+    ],
+)
+def test_a_rule_counts_as_symmetric_only_if_it_is(changes, is_even):
+    assert counts_as_even(**changes) == is_even
+
+
+def test_a_derivative_may_lead_away_from_the_symmetry():
+    def traced(level):
+        assert not counts_as_even(loss=Quantile(level))
+        return level
+
+    jax.grad(traced)(0.5)
+
+
 @pytest.mark.parametrize(
     ("dim", "count", "error"), [(1, 36, 1e-9), (2, 256, 1e-6), (5, 8192, 1e-4)]
 )
@@ -149,6 +191,7 @@ def test_the_tuned_erf_and_sort_are_the_plain_ones():
     np.testing.assert_allclose(elementary.erf(x), special.erf(x), rtol=0, atol=1e-14)
     tied = np.random.default_rng(0).integers(6, size=(50, 11)).astype(float)
     np.testing.assert_array_equal(ascending(jnp.asarray(tied)), np.sort(tied))
+    np.testing.assert_array_equal(ascending(jnp.asarray(tied), axis=0), np.sort(tied, axis=0))
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,9 @@ CASES = {
     "clusters and a teacher": (1, 2, "erf", "erf", {"loss": "logistic", "inputs": UNEVEN}),
     "six units": (6, 2, "gelu", "linear", {"loss": "logistic", "inputs": XOR}),
     "six fields": (3, 3, "erf", "erf", {"loss": "logistic"}),
+    "six fields and a jump": (3, 3, "tanh", "erf", {"loss": "absolute"}),
+    "six fields with kinks": (3, 3, "relu", "relu", {"loss": "huber:0.3"}),
+    "kinks on clusters": (4, 2, "relu", "linear", {"loss": "logistic", "inputs": XOR}),
 }
 
 
@@ -58,10 +61,10 @@ def _averaged(scheme, scenario, state):
     return found | {"eps_g": equations.eps_g(scenario, averages, state)}
 
 
-def averaged(scenario, state, resolution=64):
+def averaged(scenario, state, resolution=64, varied=()):
     """At one resolution, which is a third of the programs that the public functions compile."""
     scenario, state = as_computed(scenario, state)
-    scheme = as_request(scenario, state, None, None, resolution).first_scheme(1.0)
+    scheme = as_request(scenario, state, None, None, resolution, varied=varied).first_scheme(1.0)
     return {name: x for name, x in _averaged(scheme, scenario, state).items() if x is not None}
 
 
@@ -91,6 +94,34 @@ def test_a_users_squared_loss_meets_the_pair_series():
     by_lines = scm.rates(scenario.replace(loss=Squared()), state)
     for name in "QRv":
         np.testing.assert_allclose(getattr(by_lines, name), getattr(by_pairs, name), atol=1e-6)
+
+
+def test_a_users_squared_loss_follows_the_closed_forms_past_kinks():
+    class Squared(scm.Loss):
+        def value(self, output, label):
+            return (label - output) ** 2 / 2
+
+    scenario, state = problem(2, 2, "relu", "relu", {"small_eta": True})
+    exact = scm.solve(scenario, state, [2, 5])
+    by_lines = scm.solve(scenario.replace(loss=Squared()), state, [2, 5])
+    assert by_lines.status == scm.Status.SUCCESS
+    for name in ("Q", "R", "v", "eps_g"):
+        np.testing.assert_allclose(getattr(by_lines, name), getattr(exact, name), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (1, 1, "tanh", "erf", {"loss": "hinge"} | NOISY),
+        (2, 2, "erf", "tanh", {"loss": "huber:0.3"} | NOISY | MASKED),
+    ],
+)
+def test_half_of_the_lines_give_what_all_do_for_a_symmetric_rule(case):
+    scenario, state = problem(*case)
+    halved = averaged(scenario, state)
+    whole = averaged(scenario, state, varied=["student"])
+    for name, found in halved.items():
+        np.testing.assert_allclose(found, whole[name], atol=1e-11, err_msg=name)
 
 
 class Concave(scm.Loss):
