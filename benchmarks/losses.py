@@ -1,10 +1,14 @@
 """Other losses, classes and clusters: beside the squared loss, beside SGD, and by width.
 
-python benchmarks/losses.py [single] [sgd] [growth]
+python benchmarks/losses.py [single] [sgd] [growth] [corners]
+
+The last part takes most of an hour, and runs only if it is named.
 """
 
 import functools
 import sys
+import time
+import warnings
 
 import numpy as np
 from measure import compare, first_and_warm, in_a_fresh_process, machine, peak_memory, print_table
@@ -80,6 +84,48 @@ def of_width(K: int, M: int) -> list[str]:
     ]
 
 
+def with_corners(g: str, loss: str, K: int, M: int | None) -> list[str]:
+    """One call, with all its tries. No M stands for the XOR mixture."""
+    signs = np.resize([1.0, -1.0], K)
+    if M is None:
+        scenario = problem("clusters-xor")[0].replace(student=g, loss=loss, classify=True)
+        R = np.array([[7, 1], [-1, 6], [-8, 2], [2, -6], [4, 3], [-2, 4]])[:K] / 20
+        start = scm.State(R @ R.T + 0.25 * np.eye(K), R, 0.6 * signs)
+    else:
+        classify = loss in ("logistic", "hinge")
+        scenario = scm.Scenario(g, g, np.eye(M), eta=0.5, loss=loss, classify=classify)
+        start = scm.random_start(K, scenario.T, dim=12, key=0, norm=0.6)
+        if classify and g == "relu":  # Its classes need weights of both signs.
+            scenario = scenario.replace(teacher_v=np.resize(signs, M))
+            start = scm.State(start.Q, start.R, signs)
+    warnings.simplefilter("ignore", scm.AccuracyWarning)  # The status says as much.
+    began = time.perf_counter()
+    curve = scm.solve(scenario, start, ALPHA, progress=False)
+    return [
+        f"{g}, {loss}, K = {K}, " + ("XOR" if M is None else f"M = {M}"),
+        scm.Status(int(curve.status)).name,
+        str(curve.settings.resolution),
+        f"{curve.truncation_error:.0e}",
+        f"{time.perf_counter() - began:.0f} s",
+        f"{peak_memory() / 1e9:.2f} GB",
+    ]
+
+
+CORNERS = [
+    ("erf", "hinge", 3, 3),
+    ("tanh", "huber:0.3", 3, 3),
+    ("tanh", "absolute", 3, 3),
+    ("gelu", "logistic", 6, None),
+    ("relu", "logistic", 4, None),
+    ("relu", "logistic", 6, None),
+    ("relu", "huber:0.3", 2, 2),
+    ("relu", "logistic", 3, 3),
+    ("relu", "hinge", 3, 3),
+    ("relu", "huber:0.3", 3, 3),
+    ("erf", "hinge", 1, 5),
+    ("tanh", "huber:0.3", 1, 5),
+]
+
 if __name__ == "__main__":
     parts = sys.argv[1:] or ["single", "sgd", "growth"]
     print(machine())
@@ -93,3 +139,6 @@ if __name__ == "__main__":
         shapes = (1, 1), (2, 1), (2, 2), (3, 2), (3, 3)
         header = ["K, M", "resolution", "estimated error", "first call", "warm", "memory"]
         print_table(header, (in_a_fresh_process(of_width, *x) for x in shapes))
+    if "corners" in parts:
+        header = ["case", "status", "resolution", "estimated error", "first call", "memory"]
+        print_table(header, (in_a_fresh_process(with_corners, *x) for x in CORNERS))
