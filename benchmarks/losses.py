@@ -33,12 +33,16 @@ def single_rows() -> list[list[str]]:
     problems = {f"`{name}`": problem(name) for name in names}
     start = problem("rule-hebb")[1]
     tanh = scm.Scenario("tanh", "tanh", [[1]])
+    relu = scm.Scenario("relu", "relu", [[1]])
     others = {
         "tanh, hinge": tanh.replace(loss="hinge", classify=True),
         "tanh, hinge, label noise": tanh.replace(loss="hinge", classify=True, noise_std=0.3),
         "tanh, absolute": tanh.replace(loss="absolute", eta=0.3),
         "tanh, Huber": tanh.replace(loss="huber:0.3"),
         "tanh, Huber, label noise": tanh.replace(loss="huber:0.3", noise_std=0.3),
+        "ReLU, hinge": relu.replace(loss="hinge", classify=True),
+        "ReLU, absolute": relu.replace(loss="absolute", eta=0.3),
+        "ReLU, Huber": relu.replace(loss="huber:0.3"),
     }
     problems |= {name: (scenario, start, ALPHA) for name, scenario in others.items()}
     rows = []
@@ -122,6 +126,7 @@ CORNERS = [
     ("relu", "logistic", 3, 3),
     ("relu", "hinge", 3, 3),
     ("relu", "huber:0.3", 3, 3),
+    ("relu", "absolute", 2, 2),
     ("erf", "hinge", 1, 5),
     ("tanh", "huber:0.3", 1, 5),
 ]

@@ -71,13 +71,14 @@ def _generator(dim: int, count: int) -> Int[np.ndarray, " dim"]:
     x = powers / count
     importance = min(0.5, 3 / dim)  # Of each variable. With more, many would see only their sum.
     of_one_derivative = 1 + importance * 2 * math.pi**2 * (x * x - x + 1 / 6)
+    shortlist = _SHORTLIST if dim > 2 else 0  # In a plane, the best for one is good for both.
     chosen = [0]
     for axes in range(2, dim + 1):
         # The best lattice first errs at about three times this frequency.
         frequency = count ** (1 / axes) / 3
         bumps = np.exp(-2 * (math.pi * frequency * np.add.outer([-2, -1, 0, 1], x)) ** 2)
         along_axes = _errors(of_one_derivative, chosen)
-        is_good = _is_at_most(along_axes, np.quantile(along_axes, _SHORTLIST))
+        is_good = _is_at_most(along_axes, np.quantile(along_axes, shortlist))
         at_any_angle = _errors(bumps.sum(axis=0), chosen)
         is_best = _is_at_most(at_any_angle, at_any_angle[is_good].min())
         chosen.append(int(np.argmax(is_good & is_best)))

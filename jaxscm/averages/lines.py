@@ -119,23 +119,23 @@ class Ruling:
 
 
 class Lines(NamedTuple):
-    """Some variables along each are origin + slope · u."""
+    """Some variables along each are origin + slope · u. Parallel lines share a column of slopes."""
 
     origins: Float[Array, "n lines"]
-    slope: Float[Array, " n"]
+    slopes: Float[Array, "n #lines"]
 
     def part(self, variables: slice) -> "Lines":
-        return Lines(self.origins[variables], self.slope[variables])
+        return Lines(self.origins[variables], self.slopes[variables])
 
     def at(self, u: Points) -> Float[Array, "n points lines"]:
-        return self.origins[:, None] + self.slope[:, None, None] * u
+        return self.origins[:, None] + self.slopes[:, None] * u
 
     def reaching(self, levels: Float[Array | np.ndarray, "levels *lines"]) -> Points:
         """The u at which each variable has each of these values, or one past a line's end."""
         if levels.ndim == 1:
             levels = levels[:, None]
-        slope = jnp.where(jnp.abs(self.slope) < minuscule(), minuscule(), self.slope)
-        u = (levels - self.origins[:, None]) / slope[:, None, None]
+        slopes = jnp.where(jnp.abs(self.slopes) < minuscule(), minuscule(), self.slopes)
+        u = (levels - self.origins[:, None]) / slopes[:, None]
         return jnp.clip(u, -_FAR, _FAR).reshape(-1, self.origins.shape[1])
 
 

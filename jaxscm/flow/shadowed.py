@@ -72,7 +72,6 @@ class ShadowedFlow(NetworkFlow):
         return KrylovJacobian(lambda change: _by_halves(own.product, change))
 
     def audit(self, evidence: Evidence) -> tuple[Bool[Array, ""], Named]:
-        """The loss is smoother than the rates that come from it, so it needs no check."""
         own = self._alone(self.averages)
         shadow = self._alone(self.coarse)
 
@@ -87,7 +86,7 @@ class ShadowedFlow(NetworkFlow):
             jnp.max(in_states / _unit(jnp.abs(states).max(axis=(1, 2)))),
             jnp.max(jnp.abs(of_shadow - eps_g) / _unit(eps_g)),
         )
-        gap = jnp.maximum(gap, evidence.slack)
+        gap = jnp.maximum(gap, jnp.maximum(self._gap_in_loss(evidence), evidence.slack))
         path = jax.vmap(own.state)(evidence.times, states)
         variance = largest_variance_along(self.scenario, path)
         errors = Errors(gap, HALVED_SAFETY * gap, 0, variance)
@@ -100,6 +99,20 @@ class ShadowedFlow(NetworkFlow):
             errors = errors.joined(Errors(0, HALVED_SAFETY * of_slope, 0, variance))
         errors = Errors(*(jnp.asarray(x, gap.dtype) for x in jax.lax.stop_gradient(errors)))
         return errors.worst <= self.scheme.promise, errors._asdict()
+
+    def _gap_in_loss(self, evidence: Evidence) -> Scalar | float:
+        """The loss is smoother than the rates, but they are blind where a kinked unit is flat."""
+        if self.scenario._rule().is_plain or not self.scheme.lines.learning.has_kinks:
+            return 0.0
+
+        def gap(point: tuple[Scalar, Rows]) -> Scalar:
+            t, y = point
+            own = self._alone(self.averages).loss(t, self._own(y))
+            of_shadow = self._alone(self.coarse).loss(t, self._shadow(y))
+            return jnp.abs(of_shadow - own) / _unit(jnp.abs(own))
+
+        # It changes slowly, so a few waypoints will do. The last is one of them.
+        return jax.lax.map(gap, (evidence.times[::-4], evidence.states[::-4])).max()
 
     @property
     def size(self) -> int:

@@ -85,24 +85,30 @@ def checked_loss(loss: Loss) -> str:
 
 def true_bends(loss: Loss, digest: str) -> tuple[int, ...]:
     """Which of the places where a comparison changes are bends."""
-    return _true_bends(jax.tree.map(typical, loss), digest)
+    return _survey(jax.tree.map(typical, loss), digest)[0]
+
+
+def has_jump(loss: Loss, digest: str) -> bool:
+    """Whether ℓ or ψ itself jumps at a bend, and not only a derivative."""
+    return _survey(jax.tree.map(typical, loss), digest)[1]
 
 
 @cached_by_value
-def _true_bends(loss: Loss, digest: str) -> tuple[int, ...]:
+def _survey(loss: Loss, digest: str) -> tuple[tuple[int, ...], bool]:
     # Under `ensure_compile_time_eval`, each operation on the grid would be compiled on its own.
-    search = _are_bends.lower(loss, digest=digest).compile()
-    chosen = np.flatnonzero(np.asarray(search(loss))).tolist()
+    jumps = np.asarray(_jumps.lower(loss, digest=digest).compile()(loss))
+    chosen = np.flatnonzero(jumps.any(axis=1)).tolist()
     if len(chosen) > MAX_BENDS:
         raise ValueError(
             f"The loss {type(loss).__name__!r} has {len(chosen)} or more corners and jumps; the "
             f"limit is {MAX_BENDS}."
         )
-    return tuple(chosen)
+    return tuple(chosen), bool(jumps[:, 0].any())
 
 
 @functools.partial(jax.jit, static_argnames="digest")
-def _are_bends(loss: Loss, digest: str) -> Bool[Array, " candidates"]:
+def _jumps(loss: Loss, digest: str) -> Bool[Array, "candidates 3"]:
+    """At each place: in ℓ or ψ, in their slopes, and in their curvatures."""
     places, rises = map(jnp.transpose, _candidates(loss, _CANDIDATES))
     gaps = epsilon() ** 0.5 * (1 + jnp.abs(places))
 
@@ -113,10 +119,11 @@ def _are_bends(loss: Loss, digest: str) -> Bool[Array, " candidates"]:
 
     beside = jnp.stack([places - gaps, places + gaps])
     left, right = jnp.vectorize(derivatives, signature="(),()->(3)")(beside, _LABELS[:, None])
-    jumps = (jnp.abs(right - left) > epsilon() ** 0.3 * (1 + jnp.abs(left))).any(axis=-1)
+    jumps = jnp.abs(right - left) > epsilon() ** 0.3 * (1 + jnp.abs(left))
     are_earlier = np.tri(_CANDIDATES, k=-1, dtype=bool)
     repeats = (jnp.abs(places[..., None] - places[:, None]) < gaps[..., None]) & are_earlier
-    return (jumps & (rises != 0) & ~repeats.any(axis=-1)).any(axis=0)
+    is_new = (rises != 0) & ~repeats.any(axis=-1)
+    return (jumps & is_new[..., None]).any(axis=0)
 
 
 def _both(loss: Loss, output: Scalar, label: Scalar) -> Scalar:

@@ -155,7 +155,7 @@ def _along_lines(
 
     def of_lines(omega: Float[Array, "lines others"]) -> _Thresholds:
         """With the lines on the first axis, along which chunks are cut."""
-        lines = Lines(mean[:, None] + full_dot(axes[:, 1:], omega.T), axes[:, 0])
+        lines = Lines(mean[:, None] + full_dot(axes[:, 1:], omega.T), axes[:, :1])
 
         def noisy(tau: Points) -> Float[Array, "1 points lines"]:
             y = lines.at(tau)

@@ -78,9 +78,9 @@ class Labels(eqx.Module):
         """Arrays with the lattice's lines on their last axis. The methods below get it as `own`."""
         return None
 
-    def kinks(self, rule: Rule, lines: Lines) -> Points:
-        """Where the label itself bends or jumps."""
-        return lines.origins[:0]
+    def teacher_variables(self) -> slice:
+        """Those that the label takes through the teacher's activation, and so has its kinks in."""
+        return slice(0, 0)
 
     def steps(self, frame: Frame, lines: Lines, own: Any) -> Points:
         """Edges of panels, for where the chances change fast."""
@@ -119,26 +119,25 @@ class RealLabels(Labels):
 
     def _across_errors(self, own: Whitened, v: PerUnit, weights: Array) -> Float[Array, " dim"]:
         """The output rises and the label falls, so that a line meets each bend only once."""
-        if not self.integrand.has_kinks:
+        if self.integrand.has_vertices or not self.integrand.has_kinks:
             return direction_along(_signed(own.root, jnp.concatenate([v, -weights])))
-        # δ jumps at the student's kinks, so they must be crossed however alike the networks become.
-        direction = rising(own, v, np.s_[: len(v)])
-        if len(weights):
-            direction -= rising(own, weights, np.s_[len(v) :]) / 2
-        return direction
+        across_kinks = rising(own, v, np.s_[: len(v)])
+        if not (self.integrand.roots and len(weights)):
+            return across_kinks
+        # As the networks become alike, the student's kinks and the bends call for different
+        # directions. δ jumps at the kinks, so they count more unless it jumps at the bends too.
+        share = 1 if self.integrand.has_sharp_bends else 1 / 2
+        return across_kinks - share * rising(own, weights, np.s_[len(v) :])
 
-    def _teacher_variables(self) -> slice:
+    def teacher_variables(self) -> slice:
         first = self.integrand.students
         return slice(first, first + self.integrand.others - self.integrand.is_noisy)
-
-    def kinks(self, rule: Rule, lines: Lines) -> Points:
-        return lines.part(self._teacher_variables()).reaching(rule.teacher.kinks)
 
     def values(self, rule: Rule, fields: Fields, variables: Array) -> Array:
         if self.integrand.is_linear:
             return variables[-1:]
         if fields.teacher.label is None:
-            clean = weighted_sum(rule.teacher_v, rule.teacher(variables[self._teacher_variables()]))
+            clean = weighted_sum(rule.teacher_v, rule.teacher(variables[self.teacher_variables()]))
         else:
             clean = jnp.broadcast_to(fields.teacher.label, variables.shape[1:])
         if not self.integrand.is_noisy:

@@ -15,10 +15,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxscm._core.batching import on_cpu
-from jaxscm._core.precision import full_dot
+from jaxscm._core.precision import dtype, epsilon, full_dot
 from jaxscm.activations.quick import quick
 from jaxscm.averages.crossings import crossings
 from jaxscm.averages.lines import OFFSET, Lines, Points, Ruling
+from jaxscm.averages.vertices import vertices
 from jaxscm.inputs.base import Fields
 from jaxscm.rules.bends import Bends
 from jaxscm.rules.labels import Frame, Labels, Outcomes, weighted_sum
@@ -31,6 +32,7 @@ PerNode = Float[Array, "nodes lines"]
 # Edges of panels at fixed values of a student unit's field, which serve however large Q grows.
 _MARKS = np.array([-21, -7, -2.3, OFFSET, 2.3, 7, 21])
 _LEAST_LINES = 32  # In a block. Fewer would not fill a CPU's vectors.
+_MANY_LINES = 2**16
 _ROUNDED = 4.5  # How far noise rounds a bend, over its standard deviation.
 
 
@@ -75,19 +77,41 @@ class Quadrature(NamedTuple):
 
     def total(self, sums: Callable[[Block], Sums]) -> Sums:
         """Over all lines, which go in blocks that fit the cache."""
+        if self.labels.integrand.has_vertices:
+            return sums(self._block(*self._between_vertices(), None))
         nodes = self.labels.integrand.nodes_of_a_line(self.ruling.resolution)
         size = max((2**13 if on_cpu() else 2**20) // nodes, _LEAST_LINES)
         points, weights, index = _in_blocks(self.ruling, size)
         own = jax.tree.map(lambda x: jnp.moveaxis(x[..., index], -2, 0), self.labels.of_lines())
-        # Reverse mode computes each block again, and so holds only one at a time.
-        of_block = jax.checkpoint(lambda lines: sums(self._block(*lines)))
+
+        @jax.checkpoint  # Reverse mode then holds only one block at a time.
+        def of_block(lines: tuple[Array, Array, Any]) -> Sums:
+            points, weights, own = lines
+            return sums(self._block(points.astype(dtype()), weights.astype(dtype()), own))
+
         each = jax.lax.map(of_block, (points, weights, own))
         return jax.tree.map(lambda x: x.sum(axis=0), each)
+
+    def _between_vertices(self) -> tuple[Float[Array, "1 lines"], Float[Array, " lines"]]:
+        """ω and its weights, in place of the lattice's."""
+        mean, axes, *_ = self.frame
+        all_variables = np.arange(len(mean))
+        variables = []
+        levels = []
+        for part, kinks in self._kinks():
+            if self.labels.integrand.may_jump:  # Then each side has vertices of its own.
+                kinks = jnp.append(kinks - epsilon() ** 0.6, kinks + epsilon() ** 0.6)
+            variables.append(np.repeat(all_variables[part], len(kinks)))
+            levels.append(jnp.tile(kinks, len(all_variables[part])))
+        breaks = functools.partial(self._breaks, own=None)
+        found = vertices(mean, axes, np.concatenate(variables), jnp.concatenate(levels), breaks)
+        omega, weights = map(jnp.ravel, self.ruling.split(found[:, None]))
+        return (omega - jnp.sum(weights * omega))[None], weights  # Centred as u is.
 
     def _block(self, points: Array, weights: Float[Array, " lines"], own: Any) -> Block:
         mean, axes, *_ = self.frame
         omega = points if self.ruling.has_lines else points[1:]
-        lines = Lines(mean[:, None] + full_dot(axes[:, 1:], omega), axes[:, 0])
+        lines = Lines(mean[:, None] + full_dot(axes[:, 1:], omega), axes[:, :1])
         if self.ruling.has_lines:
             u, along = self.ruling.split(self._breaks(lines, own))
         else:
@@ -107,7 +131,7 @@ class Quadrature(NamedTuple):
     def _breaks(self, lines: Lines, own: Any) -> Points:
         integrand = self.labels.integrand
         students = lines.part(np.s_[: len(self.v)])
-        kinks = jnp.vstack([students.reaching(self._kinks()), self.labels.kinks(self.rule, lines)])
+        kinks = jnp.vstack([lines.part(part).reaching(levels) for part, levels in self._kinks()])
         marks = students.reaching(_MARKS if integrand.has_marks else _MARKS[:0])
         marks = jax.lax.stop_gradient(marks)
         found = [marks, jax.lax.stop_gradient(self.labels.steps(self.frame, lines, own))]
@@ -117,10 +141,13 @@ class Quadrature(NamedTuple):
             found.append(self._at_bends(lines, jnp.vstack([kinks, marks])))
         return jnp.vstack(found)
 
-    def _kinks(self) -> Array:
-        if self.rule.surrogate is None:
-            return jnp.asarray(self.rule.student.kinks)
-        return jnp.append(self.rule.student.kinks, self.rule.backward.kinks)
+    def _kinks(self) -> list[tuple[slice, Array]]:
+        """The variables of the student and of the teacher, each with the levels where it bends."""
+        of_student = jnp.asarray(self.rule.student.kinks)
+        if self.rule.surrogate is not None:
+            of_student = jnp.append(of_student, self.rule.backward.kinks)
+        of_teacher = jnp.asarray(self.rule.teacher.kinks)
+        return [(np.s_[: len(self.v)], of_student), (self.labels.teacher_variables(), of_teacher)]
 
     def _at_bends(self, lines: Lines, kinks: Points) -> Points:
         bends = self.bends
@@ -152,4 +179,7 @@ def _in_blocks(ruling: Ruling, most: int) -> tuple[np.ndarray, np.ndarray, np.nd
     blocks = math.ceil(count / most)
     places = np.arange(blocks * math.ceil(count / blocks)).reshape(blocks, -1)
     index = np.minimum(places, count - 1)
-    return np.ascontiguousarray(points[index].mT), weights[index] * (places < count), index
+    # Compiling makes many copies of them. Over so many lines, their rounding averages out.
+    kind = np.float32 if count > _MANY_LINES else np.float64
+    weights = weights[index] * (places < count)
+    return np.ascontiguousarray(points[index].mT, kind), weights.astype(kind), index

@@ -10,7 +10,9 @@ from jaxscm.averages.accuracy import MAX_RESOLUTION
 from jaxscm.averages.lines import Ruling
 
 USUAL_RESOLUTION = 64
-_MOST_WORK = 2**27  # About a second of one core.
+_MOST_WORK = 2**28  # About two seconds of one core.
+_FEW_KINKS = 4  # Their vertices grow with the square.
+_FEW_NODES = 2**15
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,11 @@ class Integrand:
     others: int  # The coordinates that the label adds.
     is_noisy: bool  # Whether ζ is among its variables.
     is_linear: bool  # Whether the label depends on Σ_n u_n y_n + ζ alone.
-    has_kinks: bool  # Whether it bends or jumps where an activation does.
+    kinks: int  # Of the activations together, if it bends or jumps where they do.
     thresholds: int  # How often the teacher's sign may change along a line.
     roots: int  # How often the output may pass one level there, if it has any that matter.
+    may_jump: bool  # Whether an activation itself may, at a kink.
+    has_sharp_bends: bool = False  # Whether it jumps at those levels.
     is_smoothed: bool = False  # Whether ζ is averaged in closed form instead; see `noise.py`.
     is_even: bool = False  # Whether it stays the same when all fields change their signs.
     crowding: float = 1  # As in `Ruling`.
@@ -31,6 +35,16 @@ class Integrand:
     @property
     def dim(self) -> int:
         return self.students + self.others
+
+    @property
+    def has_kinks(self) -> bool:
+        return self.kinks > 0
+
+    @property
+    def has_vertices(self) -> bool:
+        """Whether the lines are placed by `averages/vertices.py`, as six digits need."""
+        is_plane = self.students == self.others == 1 and not self.thresholds
+        return is_plane and 0 < self.kinks <= _FEW_KINKS
 
     @property
     def has_marks(self) -> bool:
@@ -69,8 +83,10 @@ class Integrand:
 
     def work(self, resolution: int) -> int:
         """Roughly how many numbers it computes."""
-        lines = self.ruling(resolution).count // (1 + self.is_even)
-        return self.students * lines * self.nodes_of_a_line(resolution)
+        nodes = self.nodes_of_a_line(resolution)
+        if self.has_vertices:
+            return (2 + self.kinks // 2) * nodes**2
+        return self.students * self.ruling(resolution).count * nodes // (1 + self.is_even)
 
     def least_variances(self, count: int) -> Float[np.ndarray, " count"]:
         """For `whitened`. A lattice errs alike along a narrow axis, and J divides by its width.
@@ -92,7 +108,11 @@ class LinePlan:
         """Whether launching its operations would take longer than they do."""
         if self.learning is None or self.digest:  # A user's loss may call a library.
             return False
-        return self.learning.students == 1 and self.learning.dim <= 2
+        return (
+            self.learning.dim <= 2
+            and self.learning.students == 1
+            and self.work(USUAL_RESOLUTION) <= _FEW_NODES
+        )
 
     def work(self, resolution: int) -> int:
         """Of the costlier average. ε_g is needed less often than the rates, and counts half."""

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxscm._core.inputs import concrete, is_traced
@@ -20,7 +21,7 @@ from jaxscm.activations.named import linear
 from jaxscm.averages import Errors, Request, Scheme, accuracy
 from jaxscm.averages.quartic.choice import Lattice, Method
 from jaxscm.inputs.base import Inputs
-from jaxscm.rules.bends import checked_loss, true_bends
+from jaxscm.rules.bends import checked_loss, has_jump, true_bends
 from jaxscm.rules.losses import squared
 from jaxscm.rules.noise import is_made_of_parabolas
 from jaxscm.rules.plan import USUAL_RESOLUTION, Integrand, LinePlan
@@ -49,12 +50,13 @@ def needs_lines(
         return isinstance(method, Lattice)
     # One unit is promised six digits, which the series of a shifted kink cannot give.
     is_small = shape[0] == 1 and _count_fields(inputs, shape) <= MAX_FIELDS
-    return is_small and _has_kinks(rule, inputs)
+    return is_small and _count_kinks(rule, inputs) > 0
 
 
-def _has_kinks(rule: Rule, inputs: Inputs) -> bool:
+def _count_kinks(rule: Rule, inputs: Inputs) -> int:
     teacher = () if inputs._is_labelled else (rule.teacher,)
-    return any(len(g.kinks) for g in (rule.student, rule.backward, *teacher))
+    backward = () if rule.surrogate is None else (rule.backward,)
+    return sum(len(g.kinks) for g in (rule.student, *backward, *teacher))
 
 
 def _count_fields(inputs: Inputs, shape: tuple[int, int]) -> int:
@@ -105,7 +107,8 @@ def plan_lines(
     is_known = not ("teacher" in varied or is_traced(rule.teacher))
     has_known_weights = not ("teacher_v" in varied or is_traced(rule.teacher_v))
     M = len(rule.teacher_v)
-    has_kinks = _has_kinks(rule, inputs)
+    kinks = _count_kinks(rule, inputs)
+    may_jump = kinks > 0 and (_may_jump(rule.student) or _may_jump(rule.teacher))
 
     def integrand(is_noisy: bool, has_bends: bool) -> Integrand:
         is_linear = has_teacher and isinstance(rule.teacher, linear)
@@ -119,22 +122,26 @@ def plan_lines(
         if has_thresholds and not is_linear:
             thresholds += max(_turns(rule.teacher), 0 if is_known else 1)
         roots = _turns(rule.student) + 1 + (K > 1) + (K > 3) if has_bends else 0
-        return Integrand(K, others, is_noisy, is_linear, has_kinks, thresholds, roots)
+        if roots and may_jump and not rule.classify:  # The label may jump back past a level.
+            roots += 1
+        return Integrand(K, others, is_noisy, is_linear, kinks, thresholds, roots, may_jump)
 
     is_noisy = not rule.is_plain and ("noise_std" in varied or not _is_zero(rule.noise_std))
     learning = integrand(is_noisy, bool(bends)) if drives else None
+    if learning and has_jump(rule.loss, digest):
+        learning = replace(learning, has_sharp_bends=True)
     if learning and is_noisy and bends and not (rule.classify or learning.is_linear):
         is_fixed = not digest or not ("loss" in varied or is_traced(rule.loss))
         if is_fixed and is_made_of_parabolas(rule.loss, digest, bends):
             is_round = "noise_std" not in varied and _is_at_least(rule.noise_std, _ROUNDING_NOISE)
             learning = replace(integrand(False, not is_round), is_smoothed=True)
     # On a flat piece the output may tie with a level, and a tie is broken towards one side.
-    may_be_even = not (has_biases or inputs._shape_of_clouds or has_kinks)
+    may_be_even = not (has_biases or inputs._shape_of_clouds or kinks)
     if learning and may_be_even and is_symmetric(rule, digest, varied):
         learning = replace(learning, is_even=True)
     testing = integrand(False, rule.classify)
     if rule.classify:  # The count of errors jumps only where the output or the label does.
-        testing = replace(testing, has_kinks=False)
+        testing = replace(testing, kinks=0)
     if learning:
         testing = _matched(testing, learning, rule, inputs)
     return LinePlan(learning, testing, bends, digest)
@@ -143,7 +150,7 @@ def plan_lines(
 def _matched(testing: Integrand, learning: Integrand, rule: Rule, inputs: Inputs) -> Integrand:
     """With so many lines that ε_g is about as accurate as the run, whose resolution it shares."""
     if not rule.classify:
-        is_easier = learning.dim > 3 and learning.roots and not learning.has_kinks
+        is_easier = learning.dim > 3 and (learning.roots or learning.has_kinks)
         return replace(testing, is_even=learning.is_even, crowding=1 / 4 if is_easier else 1)
     # Kinked units put the border between the classes together from planes, some along the lines.
     is_harder = inputs._is_labelled and learning.has_kinks and not learning.roots
@@ -169,6 +176,14 @@ def _turns(g: AbstractActivation) -> int:
         rises = np.diff(samples[0])  # Unlike its slope, these show a jump.
         signs = np.sign(rises[np.abs(rises) > 64 * epsilon() * (1 + np.abs(samples[0][1:]))])
     return min(int(np.count_nonzero(np.diff(signs))), _MOST_TURNS)
+
+
+@cached_by_value
+def _may_jump(g: AbstractActivation) -> bool:
+    if is_traced(g):
+        return len(g.kinks) > 0
+    with jax.ensure_compile_time_eval():
+        return bool(np.any(g._jumps()))
 
 
 @cached_by_value
@@ -213,7 +228,9 @@ class LineRequest(Request):
         """A second try costs a compilation, so this is where most problems of a kind end."""
         integrand = self.lines.learning
         ruling = integrand.ruling(USUAL_RESOLUTION)
-        is_hard = ruling.dim > 2 or (ruling.dim == 2 and integrand.has_kinks)
+        is_hard = ruling.dim > 2 or (
+            ruling.dim == 2 and integrand.has_kinks and not integrand.has_vertices
+        )
         needed = USUAL_RESOLUTION
         if is_hard and self.promise < 1e-5:
             needed *= 8 if ruling.has_lines else 2

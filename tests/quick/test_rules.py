@@ -13,7 +13,8 @@ from jaxscm.averages.grids import ascending
 from jaxscm.averages.lattice import gaussian_lattice
 from jaxscm.cli.problem import scenario_of
 from jaxscm.model.validation import as_request
-from jaxscm.rules.bends import Bends, checked_loss, true_bends
+from jaxscm.rules.bends import Bends, checked_loss, has_jump, true_bends
+from jaxscm.rules.losses import BY_NAME
 
 ONE = scm.State([[0.5]], [[0.1]])
 PAIR = [[1], [-1]]
@@ -132,6 +133,11 @@ def test_a_class_counts_as_a_linear_form_only_if_it_is_one(teacher, weights, is_
     assert plan([]).learning.is_linear == is_linear
     assert not plan(["teacher_v"]).learning.is_linear
     assert not plan(["noise_std"]).learning.is_linear
+
+
+def test_a_jump_of_the_signal_is_told_from_a_corner():
+    jumping = {name for name, kind in BY_NAME.items() if has_jump(kind(), "")}
+    assert jumping == {"absolute", "hinge", "perceptron"}
 
 
 class Quantile(scm.Loss):

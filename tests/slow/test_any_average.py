@@ -1,11 +1,14 @@
 """The averages of any rule and any clusters, against a plain sample of all fields."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import random_problem
 from oracles import sampled
+from scipy import integrate
 
 import jaxscm as scm
 from jaxscm.model import equations
@@ -107,6 +110,38 @@ def test_a_users_squared_loss_follows_the_closed_forms_past_kinks():
     assert by_lines.status == scm.Status.SUCCESS
     for name in ("Q", "R", "v", "eps_g"):
         np.testing.assert_allclose(getattr(by_lines, name), getattr(exact, name), atol=1e-4)
+
+
+@pytest.mark.parametrize("teacher", ["relu", "sign"])
+@pytest.mark.parametrize("angle", [1.0, 0.02])
+def test_one_kinked_unit_has_six_digits_at_the_usual_resolution(teacher, angle):
+    """Against SciPy in polar coordinates, where the kinks of x and y are rays."""
+    length = 0.9
+    c = 0.3
+
+    def along_ray(phi):
+        x = length * np.cos(phi - angle)
+        y = np.cos(phi)
+        offset, slope = (0, max(y, 0)) if teacher == "relu" else (np.sign(y), 0)
+        slope -= max(x, 0)
+
+        def terms(r):
+            error = offset + slope * r
+            psi = np.clip(error, -c, c)
+            found = psi * (x > 0) * y * r, psi * (error - psi / 2)
+            return np.array(found) * r * np.exp(-r * r / 2) / (2 * np.pi)
+
+        bends = np.clip((np.array([-c, c]) - offset) / (slope or 1e-300), 0, 9)
+        edges = np.sort([0, *bends, 3, 9])
+        pieces = itertools.pairwise(edges)
+        return sum(integrate.fixed_quad(terms, *piece, n=24)[0] for piece in pieces)
+
+    rays = np.add.outer([0, angle], [np.pi / 2, 3 * np.pi / 2]).ravel()
+    delta_y, loss = integrate.quad_vec(along_ray, 0, 2 * np.pi, epsabs=1e-9, points=rays)[0]
+    scenario = scm.Scenario("relu", teacher, [[1]], loss=f"huber:{c}")
+    found = averaged(scenario, scm.State([[length**2]], [[length * np.cos(angle)]]))
+    assert found["R"][0, 0] == pytest.approx(delta_y, abs=2e-8)
+    assert found["loss"] == pytest.approx(loss, abs=2e-8)
 
 
 @pytest.mark.parametrize(

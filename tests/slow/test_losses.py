@@ -183,6 +183,15 @@ def test_a_slope_passes_the_kinks_and_steps_that_it_moves():
     assert jax.grad(loss)(0.0) == pytest.approx(central(lambda x: loss(x, rtol=1e-11), 0), rel=1e-5)
 
 
+def test_a_slope_moves_the_vertices_of_a_plane():
+    def loss(c, **options):
+        scenario = scm.Scenario("relu", "relu", [[1]], loss=scm.losses.huber(c))
+        return scm.solve(scenario, scm.State([[0.5]], [[0.1]]), [5], **options).loss[0]
+
+    expected = central(lambda c: loss(c, rtol=1e-11), 0.3)
+    assert jax.grad(loss)(0.3) == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_slope_by_the_clusters():
     scenario, start, alpha = reference("clusters-uneven")
     given = scenario.inputs
