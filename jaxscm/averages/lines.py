@@ -96,6 +96,10 @@ class Ruling:
         """Of a line that meets no break. Each doubling adds some, so that their error shows."""
         if self._is_sparse:
             return max(round(math.log2(self.resolution)) - 1, 3)
+        return self.most_panels
+
+    @property
+    def most_panels(self) -> int:
         return round(1.55 * self.resolution ** (1 / 3))
 
     @property
@@ -103,15 +107,15 @@ class Ruling:
         """Where a line ends. It grows with the resolution, so that a lost tail shows."""
         return (7 if self.is_fine else 6) + 0.6 * math.log2(self.resolution / 32)
 
-    def grid(self, refinement: int = 1) -> Float[np.ndarray, " edges"]:
-        """The panels' edges, which lie closest where the weight is."""
-        even = np.linspace(-1, 1, refinement * self.panels + 1)
+    def grid(self, cells: int) -> Float[np.ndarray, " edges"]:
+        """Their edges lie closest where the weight is."""
+        even = np.linspace(-1, 1, cells + 1)
         return self.reach * np.sinh(1.5 * even) / math.sinh(1.5) + OFFSET * (1 - even**2)
 
     def split(self, breaks: Float[Array, "breaks lines"]) -> tuple[Points, Points]:
         """u and its weights."""
         lines = breaks.shape[1]
-        edges = jnp.broadcast_to(self.grid()[1:-1, None], (self.panels - 1, lines))
+        edges = jnp.broadcast_to(self.grid(self.panels)[1:-1, None], (self.panels - 1, lines))
         pieces = legendre_pieces(jnp.vstack([edges, breaks]), self.nodes, self.reach, axis=0)
         # With two short axes last, the density would not be vectorised.
         u, weights = (x.reshape(-1, lines) for x in pieces)

@@ -150,7 +150,8 @@ def _along_lines(
     # Each field moves the way of its weight, so increasing units give a single threshold.
     direction = jax.lax.stop_gradient(full_dot(own.rows, weights * diagonal(covariance)))
     _, axes, rows, _ = turned(mean, own, direction)
-    grid = ruling.grid(refinement=4)
+    # No node makes up for two thresholds that this misses, but it runs only once for a curve.
+    grid = ruling.grid(4 * ruling.most_panels)
     slots = integrand.thresholds_at(ruling.resolution)
 
     def of_lines(omega: Float[Array, "lines others"]) -> _Thresholds:

@@ -159,7 +159,7 @@ class Quadrature(NamedTuple):
             output = weighted_sum(self.v, self.rule.student(variables[: len(self.v)]))
             return output - bends.at(self.labels.values(self.rule, self.fields, variables))
 
-        grid = self.ruling.grid(refinement=2)
+        grid = self.ruling.grid(2 * self.ruling.panels)
         slots = len(jax.eval_shape(past_bends, grid[:, None])) * self.labels.integrand.roots
         return crossings(past_bends, grid, kinks, slots, self.ruling.iterations).places
 
@@ -168,7 +168,7 @@ def quickly(rule: Rule) -> Rule:
     return rule._replace(student=quick(rule.student), teacher=quick(rule.teacher))
 
 
-@functools.lru_cache(maxsize=8)  # A program then holds each lattice once, however often it is used.
+@functools.lru_cache(maxsize=8)  # JAX stores a constant once, if it is given the same array.
 def _in_blocks(ruling: Ruling, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The points, their weights and their indices in the lattice.
 
