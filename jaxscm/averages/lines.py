@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._core.batching import in_turn
 from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.elementary import diagonal
 from jaxscm._core.precision import epsilon, full_dot, minuscule
@@ -196,7 +197,9 @@ def direction_along(normals: Float[Array, "surfaces n"]) -> Float[Array, " n"]:
     if len(normals) <= 2:
         return _unit(normals.sum(axis=0))
     overlaps = full_dot(normals, normals.T) + _RIDGE * np.eye(len(normals))
-    return _unit(full_dot(jnp.linalg.solve(overlaps, jnp.ones(len(normals))), normals))
+    # A run and its shadow must not make batched LAPACK calls at once; see `_core/linalg.py`.
+    shares = in_turn(jnp.linalg.solve, overlaps, jnp.ones(len(normals)))
+    return _unit(full_dot(shares, normals))
 
 
 def basis_along(direction: Float[Array, " n"]) -> Float[Array, "n n"]:
