@@ -6,59 +6,103 @@ function of a wider Gaussian takes the cube to the whole space. The weights then
 towards the cube's faces, which makes the integrand periodic.
 
 A corner of the integrand slows the convergence to about one over the number of nodes.
+
+A program makes the nodes as it goes, a block at a time. As constants, which the compiler copies
+many times, those of a fine lattice would take half a gigabyte.
 """
 
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 from scipy.special import ndtri
+
+from jaxscm._core.precision import dtype, full_dot
 
 _SHORTLIST = 0.02  # The part of all candidates for an entry that are good along the axes.
 
 
-class Nodes(NamedTuple):
-    points: Float[np.ndarray, "n dim"]
-    weights: Float[np.ndarray, " n"]
+class GaussianLattice(NamedTuple):
+    """A node's coordinates are entries of `values`, at a multiple of `stride` past the first."""
+
+    values: Float[np.ndarray, " count"]
+    first: int
+    stride: Int[np.ndarray, " dim"]
+    size: int  # The number of nodes.
+    fading: float  # The precision of the Gaussian that gives their weights.
+    first_share: float  # Of the first node's weight, which is a half if it is its own mirror image.
+    scale: float  # Of all weights.
+    whitening: Float[np.ndarray, "dim dim"]
+
+    def blocks(self, most: int) -> int:
+        return math.ceil(self.size / most)
+
+    def map(self, function: Callable[..., Any], most: int, *each: Any) -> Any:
+        """`function(points, weights, *own)` for each block of at most so many nodes, stacked.
+
+        The points have the nodes on their last axis. `each` has a first axis for the blocks.
+        """
+        length = math.ceil(self.size / self.blocks(most))
+        firsts = length * np.arange(self.blocks(most))
+        count = len(self.values)
+        # The products would overflow in a program of single precision, and their sums do not.
+        starts = ((self.first + np.outer(firsts, self.stride)) % count).astype(np.int32)
+        steps = (np.outer(self.stride, np.arange(length)) % count).astype(np.int32)
+
+        @jax.checkpoint  # Reverse mode then holds only one block at a time.
+        def of_block(block: tuple[Any, ...]) -> Any:
+            first, start, *own = block
+            places = start[:, None] + steps
+            places = jnp.where(places < count, places, places - count)
+            return function(*self._nodes(first + jnp.arange(length), places), *own)
+
+        return jax.lax.map(of_block, (firsts, starts, *each))
+
+    def _nodes(self, index: Int[Array, " n"], places: Int[Array, "dim n"]) -> tuple[Array, Array]:
+        """Those past the last have no weight, so that all blocks can be equally long."""
+        points = jnp.asarray(self.values, dtype()).at[places].get(mode="promise_in_bounds")
+        squares = sum(x * x for x in points)  # XLA vectorises this sum, and not `jnp.sum`.
+        weights = self.scale * jnp.exp(-self.fading / 2 * squares)
+        weights *= jnp.where(index == 0, self.first_share, index < self.size)
+        return full_dot(self.whitening, points), weights
 
 
 @functools.lru_cache(maxsize=16)
-def gaussian_lattice(dim: int, count: int, is_even: bool = False) -> Nodes:
+def gaussian_lattice(dim: int, count: int, is_even: bool = False) -> GaussianLattice:
     """About `count` nodes, which are exact up to the third moments. More of them reach further.
 
-    They come in pairs ±z, so for an even function it is enough to keep one of each.
+    They come in pairs ±z, so for an even function it is enough to keep every other one. Those cover
+    the whole space, and so serve roughly for any function.
     """
     if dim == 0:
-        return Nodes(np.zeros((1, 0)), np.ones(1))
-    points, weights = _half_grid(count) if dim == 1 else _half_lattice(dim, _prime_from(count))
-    weights = weights / weights.sum()
-    root = np.linalg.cholesky((weights * points.T) @ points)
-    points = np.linalg.solve(root, points.T).T
-    if is_even:
-        return Nodes(points, weights)
-    return Nodes(np.vstack([points, -points]), np.tile(weights / 2, 2))
+        return GaussianLattice(np.zeros(1), 0, np.zeros(0, int), 1, 0, 1, 1, np.eye(0))
+    if dim == 1:
+        values = (4 + math.log2(count) / 2) * ((2 * np.arange(count) + 1) / count - 1)
+        first = 0
+        fading = 1.0
+    else:
+        count = _prime_from(count)
+        # A wider Gaussian is smoother at the faces, but leaves fewer nodes where the weight is.
+        width = min(count ** (0.27 / dim), 2.2)
+        values = width * ndtri((np.arange(count) + 0.5) / count)
+        first = count // 2
+        fading = 1 - width**-2
+    stride = (1 + is_even) * (_generator(dim, count) if dim > 1 else np.ones(1, int))
+    size = math.ceil(count / (1 + is_even))
+    first_share = 1 / 2 if is_even and dim > 1 else 1
 
-
-def _half_grid(count: int) -> Nodes:
-    """Every other node. They cover the whole line, and so serve roughly for any function."""
-    reach = 4 + math.log2(count) / 2
-    points = reach * ((2 * np.arange(0, count, 2) + 1) / count - 1)
-    return Nodes(points[:, None], np.exp(-0.5 * points**2))
-
-
-def _half_lattice(dim: int, count: int) -> Nodes:
-    multiples = np.outer(np.arange(0, count, 2), _generator(dim, count))
-    in_cube = ((multiples + count // 2) % count + 0.5) / count
-    # A wider Gaussian is smoother at the faces, but leaves fewer nodes where the weight is.
-    width = min(count ** (0.27 / dim), 2.2)
-    points = width * ndtri(in_cube)
-    weights = np.exp(-0.5 * (1 - width**-2) * np.sum(points**2, axis=1))
-    weights[0] /= 2  # The origin is its own mirror image.
-    matters = weights > 1e-10 / count * weights.mean()
-    return Nodes(points[matters], weights[matters])
+    points = values[(first + np.outer(stride, np.arange(size))) % count]
+    weights = np.exp(-fading / 2 * np.sum(points**2, axis=0))
+    weights[0] *= first_share
+    scale = float(1 / weights.sum())
+    whitening = np.linalg.inv(np.linalg.cholesky(scale * (weights * points) @ points.T))
+    return GaussianLattice(values, first, stride, size, fading, first_share, scale, whitening)
 
 
 def _generator(dim: int, count: int) -> Int[np.ndarray, " dim"]:

@@ -23,7 +23,7 @@ from jaxscm._core.differentiation import clip_rounding
 from jaxscm._core.elementary import diagonal
 from jaxscm._core.precision import epsilon, full_dot, minuscule
 from jaxscm.averages.grids import legendre_pieces, normal_density
-from jaxscm.averages.lattice import Nodes, gaussian_lattice
+from jaxscm.averages.lattice import GaussianLattice, gaussian_lattice
 
 Points = Float[Array, "points lines"]  # Values of u.
 
@@ -57,7 +57,7 @@ class Ruling:
 
     @property
     def count(self) -> int:
-        """Of lines, roughly, before any are left out."""
+        """Of lines, roughly, before symmetry leaves half of them out."""
         across = self.dim - self.has_lines
         density = _DENSITY[min(across, len(_DENSITY) - 1)]
         count = self.crowding * density * self.resolution
@@ -68,7 +68,7 @@ class Ruling:
         least = _LEAST_ON_A_GRID if across == 1 else 0
         return max(least + 2 * round(count / 2), 1)
 
-    def lattice(self) -> Nodes:
+    def lattice(self) -> GaussianLattice:
         """Of ω, or of all coordinates if there are no lines."""
         return gaussian_lattice(self.dim - self.has_lines, self.count, self.is_even)
 

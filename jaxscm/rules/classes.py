@@ -16,12 +16,11 @@ import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
-from jaxscm._core.batching import in_chunks
 from jaxscm._core.elementary import diagonal, normal_cdf
 from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm.averages.crossings import crossings
 from jaxscm.averages.grids import normal_density
-from jaxscm.averages.lines import OFFSET, Lines, Points, Ruling, Whitened, whitened
+from jaxscm.averages.lines import OFFSET, Lines, Points, Whitened, whitened
 from jaxscm.inputs.base import Fields, TeacherFields
 from jaxscm.rules.labels import (
     Frame,
@@ -60,9 +59,14 @@ class ClusterClasses(_Classes):
 
 
 class _Thresholds(NamedTuple):
-    first: Float[Array, " lines"]  # 1 if the class is +1 before all of them, and else 0.
-    places: Float[Array, "slots lines"]
-    rises: Float[Array, "slots lines"]
+    first: Float[Array, "*blocks #lines"]  # 1 if the class is +1 before all of them, and else 0.
+    places: Float[Array, "*blocks slots #lines"]
+    rises: Float[Array, "*blocks slots #lines"]
+
+    def in_each_block(self, integrand: Integrand, resolution: int) -> "_Thresholds":
+        """For those of a single line, which stands for all."""
+        blocks = integrand.ruling(resolution).lattice().blocks(integrand.lines_at_once(resolution))
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (blocks, *x.shape)), self)
 
 
 class TeacherClasses(_Classes):
@@ -75,13 +79,11 @@ class TeacherClasses(_Classes):
         self, integrand: Integrand, rule: Rule, teacher: TeacherFields, resolution: int
     ) -> None:
         self.integrand = integrand
-        ruling = integrand.ruling(resolution)
         if integrand.is_linear:
             self.rows, found = _of_linear_form(integrand, rule, teacher)
+            self.thresholds = found.in_each_block(integrand, resolution)
         else:
-            self.rows, found = _along_lines(integrand, rule, teacher, ruling)
-        lines = len(ruling.lattice().weights)
-        self.thresholds = jax.tree.map(lambda x: jnp.broadcast_to(x, (*x.shape[:-1], lines)), found)
+            self.rows, self.thresholds = _along_lines(integrand, rule, teacher, resolution)
 
     def frame(self, rule: Rule, fields: Fields, v: PerUnit) -> Frame:
         K = len(v)
@@ -137,7 +139,7 @@ def _of_linear_form(
 
 
 def _along_lines(
-    integrand: Integrand, rule: Rule, teacher: TeacherFields, ruling: Ruling
+    integrand: Integrand, rule: Rule, teacher: TeacherFields, resolution: int
 ) -> tuple[Array, _Thresholds]:
     """ζ over its size counts as a further field, after the teacher's own."""
     M = len(teacher.T)
@@ -150,13 +152,13 @@ def _along_lines(
     # Each field moves the way of its weight, so increasing units give a single threshold.
     direction = jax.lax.stop_gradient(full_dot(own.rows, weights * diagonal(covariance)))
     _, axes, rows, _ = turned(mean, own, direction)
+    ruling = integrand.ruling(resolution)
     # No node makes up for two thresholds that this misses, but it runs only once for a curve.
     grid = ruling.grid(4 * ruling.most_panels)
-    slots = integrand.thresholds_at(ruling.resolution)
+    slots = integrand.thresholds_at(resolution)
 
-    def of_lines(omega: Float[Array, "lines others"]) -> _Thresholds:
-        """With the lines on the first axis, along which chunks are cut."""
-        lines = Lines(mean[:, None] + full_dot(axes[:, 1:], omega.T), axes[:, :1])
+    def of_lines(omega: Float[Array, "across lines"]) -> _Thresholds:
+        lines = Lines(mean[:, None] + full_dot(axes[:, 1:], omega[: size - 1]), axes[:, :1])
 
         def noisy(tau: Points) -> Float[Array, "1 points lines"]:
             y = lines.at(tau)
@@ -165,11 +167,12 @@ def _along_lines(
         kinks = lines.part(np.s_[:M]).reaching(rule.teacher.kinks)
         places, rises = crossings(noisy, grid, kinks, slots, _ITERATIONS)
         first = noisy(jnp.full((1, 1), grid[0]))[0, 0] > 0
-        return _Thresholds(1.0 * first, places.T, rises.T)
+        return _Thresholds(1.0 * first, places, rises)
 
-    omega = ruling.lattice().points[:, : size - 1] if size > 1 else np.zeros((1, 0))
-    found = in_chunks(of_lines, 8 * size * len(grid))(jnp.asarray(omega))
-    return rows[:, :M], jax.tree.map(jnp.transpose, found)
+    if size == 1:
+        return rows, of_lines(jnp.zeros((0, 1))).in_each_block(integrand, resolution)
+    most = integrand.lines_at_once(resolution)
+    return rows[:, :M], ruling.lattice().map(lambda omega, _: of_lines(omega), most)
 
 
 def _kept(rule: Rule) -> Any:

@@ -75,7 +75,7 @@ class Labels(eqx.Module):
         return direction_across(jnp.stack([*[gradient] * votes, across_kinks]))
 
     def of_lines(self) -> Any:
-        """Arrays with the lattice's lines on their last axis. The methods below get it as `own`."""
+        """Arrays with a first axis for the lattice's blocks. Below, `own` is one block's part."""
         return None
 
     def teacher_variables(self) -> slice:

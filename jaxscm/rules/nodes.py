@@ -5,7 +5,6 @@ each step in the chances of the classes.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxscm._core.batching import on_cpu
-from jaxscm._core.precision import dtype, epsilon, full_dot
+from jaxscm._core.precision import epsilon, full_dot
 from jaxscm.activations.quick import quick
 from jaxscm.averages.crossings import crossings
 from jaxscm.averages.lines import OFFSET, Lines, Points, Ruling
@@ -31,8 +29,6 @@ PerNode = Float[Array, "nodes lines"]
 
 # Edges of panels at fixed values of a student unit's field, which serve however large Q grows.
 _MARKS = np.array([-21, -7, -2.3, OFFSET, 2.3, 7, 21])
-_LEAST_LINES = 32  # In a block. Fewer would not fill a CPU's vectors.
-_MANY_LINES = 2**16
 _ROUNDED = 4.5  # How far noise rounds a bend, over its standard deviation.
 
 
@@ -76,20 +72,12 @@ class Quadrature(NamedTuple):
         return cls(rule, labels, bends, fields, v, frame, labels.integrand.ruling(resolution))
 
     def total(self, sums: Callable[[Block], Sums]) -> Sums:
-        """Over all lines, which go in blocks that fit the cache."""
+        """Over all lines, a block at a time."""
         if self.labels.integrand.has_vertices:
             return sums(self._block(*self._between_vertices(), None))
-        nodes = self.labels.integrand.nodes_of_a_line(self.ruling.resolution)
-        size = max((2**13 if on_cpu() else 2**20) // nodes, _LEAST_LINES)
-        points, weights, index = _in_blocks(self.ruling, size)
-        own = jax.tree.map(lambda x: jnp.moveaxis(x[..., index], -2, 0), self.labels.of_lines())
-
-        @jax.checkpoint  # Reverse mode then holds only one block at a time.
-        def of_block(lines: tuple[Array, Array, Any]) -> Sums:
-            points, weights, own = lines
-            return sums(self._block(points.astype(dtype()), weights.astype(dtype()), own))
-
-        each = jax.lax.map(of_block, (points, weights, own))
+        most = self.labels.integrand.lines_at_once(self.ruling.resolution)
+        lattice = self.ruling.lattice()
+        each = lattice.map(lambda *lines: sums(self._block(*lines)), most, self.labels.of_lines())
         return jax.tree.map(lambda x: x.sum(axis=0), each)
 
     def _between_vertices(self) -> tuple[Float[Array, "1 lines"], Float[Array, " lines"]]:
@@ -166,20 +154,3 @@ class Quadrature(NamedTuple):
 
 def quickly(rule: Rule) -> Rule:
     return rule._replace(student=quick(rule.student), teacher=quick(rule.teacher))
-
-
-@functools.lru_cache(maxsize=8)  # JAX stores a constant once, if it is given the same array.
-def _in_blocks(ruling: Ruling, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The points, their weights and their indices in the lattice.
-
-    The last line is repeated with no weight, so that all blocks are equally long.
-    """
-    points, weights = ruling.lattice()
-    count = len(weights)
-    blocks = math.ceil(count / most)
-    places = np.arange(blocks * math.ceil(count / blocks)).reshape(blocks, -1)
-    index = np.minimum(places, count - 1)
-    # Compiling makes many copies of them. Over so many lines, their rounding averages out.
-    kind = np.float32 if count > _MANY_LINES else np.float64
-    weights = weights[index] * (places < count)
-    return np.ascontiguousarray(points[index].mT, kind), weights.astype(kind), index

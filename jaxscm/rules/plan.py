@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from jaxscm._core.batching import on_cpu
 from jaxscm._core.precision import epsilon
 from jaxscm.averages.accuracy import MAX_RESOLUTION
 from jaxscm.averages.lines import Ruling
@@ -13,6 +14,7 @@ USUAL_RESOLUTION = 64
 _MOST_WORK = 2**28  # About two seconds of one core.
 _FEW_KINKS = 4  # Their vertices grow with the square.
 _FEW_NODES = 2**15
+_LEAST_LINES = 32  # In a block. Fewer would not fill a CPU's vectors.
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,10 @@ class Integrand:
             + kinks
         )
         return pieces * ruling.nodes if ruling.has_lines else 1
+
+    def lines_at_once(self, resolution: int) -> int:
+        """A CPU is fastest within its cache, and a GPU when it is full."""
+        return max((2**13 if on_cpu() else 2**20) // self.nodes_of_a_line(resolution), _LEAST_LINES)
 
     def work(self, resolution: int) -> int:
         """Roughly how many numbers it computes."""

@@ -185,11 +185,13 @@ def test_a_derivative_may_lead_away_from_the_symmetry():
 @pytest.mark.parametrize(
     ("dim", "count", "error"), [(1, 36, 1e-9), (2, 256, 1e-6), (5, 8192, 1e-4)]
 )
-def test_a_lattice_averages_a_wave(dim, count, error):
-    points, weights = gaussian_lattice(dim, count)
+@pytest.mark.parametrize("is_even", [False, True])
+def test_a_lattice_averages_a_wave(dim, count, error, is_even):
     wave = np.random.default_rng(dim).normal(size=dim)
     wave *= 1.5 / np.linalg.norm(wave)
-    assert weights @ np.cos(points @ wave) == pytest.approx(np.exp(-(1.5**2) / 2), abs=error)
+    lattice = gaussian_lattice(dim, count, is_even)
+    parts = lattice.map(lambda points, weights: weights @ jnp.cos(wave @ points), 100)
+    assert parts.sum() == pytest.approx(np.exp(-(1.5**2) / 2), abs=error)
 
 
 def test_the_tuned_erf_and_sort_are_the_plain_ones():
