@@ -27,7 +27,7 @@ from jaxscm.averages.lattice import GaussianLattice, gaussian_lattice
 
 Points = Float[Array, "points lines"]  # Values of u.
 
-_FAR = 20  # Past the end of any line.
+FAR = 20  # Past the end of any line.
 # Lines for each unit of resolution, by the number of coordinates across them.
 _DENSITY = 0, 0.5, 4, 24, 64, 128, 256
 _LEAST_ON_A_GRID = 16  # In one dimension. So many resolve the Gaussian alone.
@@ -35,6 +35,7 @@ _POINTS_PER_LINE = 4  # Where no line is needed, the lattice gets so many nodes 
 _MANY_POINTS = 2**17
 # A break that stays put must not lie on one that moves, and those tend to be at round numbers.
 OFFSET = 0.0382
+STEP = np.array([-6.2, -2.6, OFFSET, 2.6, 6.2])  # Edges of panels for a step Φ(u).
 _OPPOSED = -0.43  # Past this overlap with the others, a normal is turned round.
 _RIDGE = 0.03  # Normals that cancel to within about its root cannot all be followed.
 
@@ -73,7 +74,7 @@ class Ruling:
         return gaussian_lattice(self.dim - self.has_lines, self.count, self.is_even)
 
     @property
-    def _is_sparse(self) -> bool:
+    def is_sparse(self) -> bool:
         """Whether the lines lie so far apart that their own error is soon the smaller one."""
         return self.dim > 3
 
@@ -81,9 +82,9 @@ class Ruling:
     def nodes(self) -> int:
         """On each piece of a line."""
         doublings = math.log2(self.resolution)
-        if self.is_fine and not self._is_sparse:
+        if self.is_fine and not self.is_sparse:
             return round(doublings) + (3 if self.dim == 1 or self.has_steps else 1)
-        if self.is_fine or not self._is_sparse:
+        if self.is_fine or not self.is_sparse:
             return round(doublings / 2 + 3.6)
         return 5 + self.has_steps
 
@@ -95,7 +96,7 @@ class Ruling:
     @property
     def panels(self) -> int:
         """Of a line that meets no break. Each doubling adds some, so that their error shows."""
-        if self._is_sparse:
+        if self.is_sparse:
             return max(round(math.log2(self.resolution)) - 1, 3)
         return self.most_panels
 
@@ -139,9 +140,14 @@ class Lines(NamedTuple):
         """The u at which each variable has each of these values, or one past a line's end."""
         if levels.ndim == 1:
             levels = levels[:, None]
-        slopes = jnp.where(jnp.abs(self.slopes) < minuscule(), minuscule(), self.slopes)
-        u = (levels - self.origins[:, None]) / slopes[:, None]
-        return jnp.clip(u, -_FAR, _FAR).reshape(-1, self.origins.shape[1])
+        u = zeros_of(self.origins[:, None] - levels, self.slopes[:, None])
+        return u.reshape(-1, self.origins.shape[1])
+
+
+def zeros_of(offsets: Array, slopes: Array) -> Array:
+    """The u at which offsets + slopes · u vanish, or one past a line's end."""
+    slopes = jnp.where(jnp.abs(slopes) < minuscule(), minuscule(), slopes)
+    return jnp.clip(-offsets / slopes, -FAR, FAR)
 
 
 class Whitened(NamedTuple):

@@ -28,7 +28,8 @@ from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import State, covariance
 from jaxscm.model.switching import without_zero_bias
 from jaxscm.model.term_checks import checked_terms
-from jaxscm.rules import planning
+from jaxscm.rules import requests
+from jaxscm.rules.planning import Planner
 from jaxscm.schedules.base import AbstractSchedule
 
 MAX_TIMES = 10**6
@@ -263,16 +264,17 @@ def as_request(
     asked: Any = {"order": as_order(order), "resolution": as_resolution(resolution)}
     asked |= {"activations": g, "shape": shape, "terms": checked_terms(scenario, state)}
     has_biases = state.bias is not None or scenario.teacher_bias is not None
-    if for_rates and planning.needs_lines(rule, scenario._inputs, shape, given, asked["order"]):
-        lattice = planning.as_lattice(given, asked["order"], rule, scenario._inputs, shape)
-        lines = planning.plan_lines(rule, scenario._inputs, K, has_biases, True, varied)
-        return planning.LineRequest(**asked, method=lattice, lines=lines)
+    planner = Planner(rule, scenario._inputs, K, has_biases, varied)
+    if for_rates and requests.needs_lines(rule, scenario._inputs, shape, given, asked["order"]):
+        lattice = requests.as_lattice(given, asked["order"], rule, scenario._inputs, shape)
+        return requests.LineRequest(**asked, method=lattice, lines=planner.for_all())
     if rule.classify:
-        asked["lines"] = planning.plan_lines(rule, scenario._inputs, K, has_biases, False, varied)
-        asked["least_promise"] = planning.promise_for(K)
+        requests.require_countable(scenario._inputs, shape)
+        asked["lines"] = planner.for_errors()
+        asked["least_promise"] = requests.promise_for(K)
     if for_rates and not scenario.small_eta:
         if given is None and K == 1 and scenario._inputs._shape_of_clouds:
-            given = PairSeries(tolerance=planning.promise_for(K))
+            given = PairSeries(tolerance=requests.promise_for(K))
         asked["method"] = choose(given, g[:-1], g[-1:], sum(shape))
     return Request(**asked)
 

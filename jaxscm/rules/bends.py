@@ -42,7 +42,7 @@ class Bends(NamedTuple):
 
     @classmethod
     def of(cls, loss: Loss, chosen: tuple[int, ...]) -> "Bends":
-        """`chosen` is from `true_bends`."""
+        """`chosen` is from a `survey`."""
         if not chosen:
             return cls(jnp.zeros(0), jnp.zeros(0))
         places = _candidates(loss, max(chosen) + 1).places[np.array(chosen)]
@@ -83,18 +83,17 @@ def checked_loss(loss: Loss) -> str:
         raise ValueError(f"The loss {type(loss).__name__!r} fails: {cause}.") from error
 
 
-def true_bends(loss: Loss, digest: str) -> tuple[int, ...]:
-    """Which of the places where a comparison changes are bends."""
-    return _survey(jax.tree.map(typical, loss), digest)[0]
+class Survey(NamedTuple):
+    bends: tuple[int, ...]  # Which of the places where a comparison changes are true bends.
+    has_jump: bool  # Whether ℓ or ψ itself jumps at one, and not only a derivative.
 
 
-def has_jump(loss: Loss, digest: str) -> bool:
-    """Whether ℓ or ψ itself jumps at a bend, and not only a derivative."""
-    return _survey(jax.tree.map(typical, loss), digest)[1]
+def survey(loss: Loss, digest: str) -> Survey:
+    return _survey(jax.tree.map(typical, loss), digest)
 
 
 @cached_by_value
-def _survey(loss: Loss, digest: str) -> tuple[tuple[int, ...], bool]:
+def _survey(loss: Loss, digest: str) -> Survey:
     # Under `ensure_compile_time_eval`, each operation on the grid would be compiled on its own.
     jumps = np.asarray(_jumps.lower(loss, digest=digest).compile()(loss))
     chosen = np.flatnonzero(jumps.any(axis=1)).tolist()
@@ -103,7 +102,7 @@ def _survey(loss: Loss, digest: str) -> tuple[tuple[int, ...], bool]:
             f"The loss {type(loss).__name__!r} has {len(chosen)} or more corners and jumps; the "
             f"limit is {MAX_BENDS}."
         )
-    return tuple(chosen), bool(jumps[:, 0].any())
+    return Survey(tuple(chosen), bool(jumps[:, 0].any()))
 
 
 @functools.partial(jax.jit, static_argnames="digest")

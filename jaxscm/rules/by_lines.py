@@ -18,8 +18,8 @@ from jaxscm.rules.bends import Bends
 from jaxscm.rules.classes import ClusterClasses, TeacherClasses
 from jaxscm.rules.labels import Labels, RealLabels, weighted_sum
 from jaxscm.rules.nodes import Block, PerNode, Quadrature, quickly
-from jaxscm.rules.noise import OfOutputAndLabel
 from jaxscm.rules.plan import Integrand, LinePlan
+from jaxscm.rules.residuals import OfOutputAndLabel
 from jaxscm.rules.rule import Drive, PerUnit, Rule, RuleAverages
 
 

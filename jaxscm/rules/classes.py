@@ -20,7 +20,7 @@ from jaxscm._core.elementary import diagonal, normal_cdf
 from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm.averages.crossings import crossings
 from jaxscm.averages.grids import normal_density
-from jaxscm.averages.lines import OFFSET, Lines, Points, Whitened, whitened
+from jaxscm.averages.lines import STEP, Lines, Points, Whitened, whitened
 from jaxscm.inputs.base import Fields, TeacherFields
 from jaxscm.rules.labels import (
     Frame,
@@ -33,7 +33,6 @@ from jaxscm.rules.labels import (
 from jaxscm.rules.plan import Integrand
 from jaxscm.rules.rule import PerUnit, Rule
 
-_STEP = np.array([-6.2, -2.6, OFFSET, 2.6, 6.2])  # The panels' edges around a threshold, over s.
 _ITERATIONS = 12
 
 
@@ -111,7 +110,7 @@ class TeacherClasses(_Classes):
 
     def steps(self, frame: Frame, lines: Lines, own: _Thresholds) -> Points:
         assert frame.spread is not None
-        levels = own.places[:, None] + frame.spread * _STEP[:, None]
+        levels = own.places[:, None] + frame.spread * STEP[:, None]
         return lines.part(np.s_[-1:]).reaching(levels.reshape(-1, levels.shape[-1]))
 
     def outcomes(

@@ -61,11 +61,12 @@ class Labels(eqx.Module):
 
     def _direction(self, rule: Rule, fields: Fields, v: PerUnit, own: Whitened) -> Array:
         """Across the student's kinks, and across the levels of its output."""
-        across_kinks = rising(own, v, np.s_[: len(v)])
-        if len(v) == 1 or not self.integrand.roots:
-            return across_kinks
-        if not (len(rule.student.kinks) or len(rule.backward.kinks)):
+        meets_levels = len(v) > 1 and self.integrand.roots
+        if meets_levels and not (len(rule.student.kinks) or len(rule.backward.kinks)):
             return direction_along(_signed(own.root[: len(v)], v))
+        across_kinks = rising(own, v, np.s_[: len(v)])
+        if not meets_levels:
+            return across_kinks
         # In one cloud some units may be idle, and then the output rises along the others.
         std = jnp.sqrt(jnp.sum(own.root[: len(v)] ** 2, axis=1))
         x = jax.lax.stop_gradient(student_mean(fields) + std * _PROBES)

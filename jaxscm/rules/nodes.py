@@ -17,11 +17,13 @@ from jaxscm._core.precision import epsilon, full_dot
 from jaxscm.activations.quick import quick
 from jaxscm.averages.crossings import crossings
 from jaxscm.averages.lines import OFFSET, Lines, Points, Ruling
+from jaxscm.averages.sectors import centres_of_mass
 from jaxscm.averages.vertices import vertices
 from jaxscm.inputs.base import Fields
 from jaxscm.rules.bends import Bends
 from jaxscm.rules.labels import Frame, Labels, Outcomes, weighted_sum
-from jaxscm.rules.noise import OfOutputAndLabel, SmoothedNoise
+from jaxscm.rules.noise import SmoothedNoise
+from jaxscm.rules.residuals import OfOutputAndLabel
 from jaxscm.rules.rule import PerUnit, Rule
 
 Sums = TypeVar("Sums")
@@ -73,12 +75,25 @@ class Quadrature(NamedTuple):
 
     def total(self, sums: Callable[[Block], Sums]) -> Sums:
         """Over all lines, a block at a time."""
-        if self.labels.integrand.has_vertices:
-            return sums(self._block(*self._between_vertices(), None))
-        most = self.labels.integrand.lines_at_once(self.ruling.resolution)
-        lattice = self.ruling.lattice()
-        each = lattice.map(lambda *lines: sums(self._block(*lines)), most, self.labels.of_lines())
+        integrand = self.labels.integrand
+        if integrand.has_sectors:
+            return sums(self._at_points(*self._in_sectors(), None))
+        if integrand.has_vertices:
+            return sums(self._on_lines(*self._between_vertices(), None))
+        block = self._on_lines if self.ruling.has_lines else self._at_points
+        most = integrand.lines_at_once(self.ruling.resolution)
+        own = self.labels.of_lines()
+        each = self.ruling.lattice().map(lambda *nodes: sums(block(*nodes)), most, own)
         return jax.tree.map(lambda x: x.sum(axis=0), each)
+
+    def _in_sectors(self) -> tuple[Float[Array, "2 nodes"], Float[Array, " nodes"]]:
+        def residual(variables: Float[Array, "2 n"]) -> Float[Array, " n"]:
+            return self.labels.values(self.rule, self.fields, variables)[0] - self._output(
+                variables
+            )
+
+        mean, axes, *_ = self.frame
+        return centres_of_mass(mean, axes, residual, -self._bends().offsets, self.ruling)
 
     def _between_vertices(self) -> tuple[Float[Array, "1 lines"], Float[Array, " lines"]]:
         """ω and its weights, in place of the lattice's."""
@@ -96,25 +111,31 @@ class Quadrature(NamedTuple):
         omega, weights = map(jnp.ravel, self.ruling.split(found[:, None]))
         return (omega - jnp.sum(weights * omega))[None], weights  # Centred as u is.
 
-    def _block(self, points: Array, weights: Float[Array, " lines"], own: Any) -> Block:
+    def _lines(self, omega: Float[Array, "across lines"]) -> Lines:
         mean, axes, *_ = self.frame
-        omega = points if self.ruling.has_lines else points[1:]
-        lines = Lines(mean[:, None] + full_dot(axes[:, 1:], omega), axes[:, :1])
-        if self.ruling.has_lines:
-            u, along = self.ruling.split(self._breaks(lines, own))
-        else:
-            u = points[:1]
-            along = jnp.ones(())
-        variables = lines.at(u)
+        return Lines(mean[:, None] + full_dot(axes[:, 1:], omega), axes[:, :1])
+
+    def _on_lines(self, omega: Array, weights: Float[Array, " lines"], own: Any) -> Block:
+        u, along = self.ruling.split(self._breaks(self._lines(omega), own))
+        block = self._block(u, omega, weights[None] * along, own)
+        # Then a constant δ has J = 0 exactly, however short the unit.
+        return block._replace(u=u - jnp.sum(along * u, axis=0))
+
+    def _at_points(self, points: Array, weights: Float[Array, " lines"], own: Any) -> Block:
+        """Each counts as a line with one node."""
+        return self._block(points[:1], points[1:], weights[None], own)
+
+    def _block(self, u: PerNode, omega: Array, weights: PerNode, own: Any) -> Block:
+        variables = self._lines(omega).at(u)
         x = variables[: len(self.v)]
         hidden = self.rule.student(x)
         outcomes = self.labels.outcomes(self.rule, self.fields, self.frame, variables, own)
-        output = weighted_sum(self.v, hidden)
-        if self.ruling.has_lines:  # Then a constant δ has J = 0 exactly, however short the unit.
-            u -= jnp.sum(along * u, axis=0)
         is_smoothed = self.labels.integrand.is_smoothed
         noise = SmoothedNoise.of(self.rule.noise_std, self.bends) if is_smoothed else None
-        return Block(x, hidden, output, outcomes, u, omega, weights[None] * along, noise)
+        return Block(x, hidden, weighted_sum(self.v, hidden), outcomes, u, omega, weights, noise)
+
+    def _output(self, variables: Array) -> Array:
+        return weighted_sum(self.v, self.rule.student(variables[: len(self.v)]))
 
     def _breaks(self, lines: Lines, own: Any) -> Points:
         integrand = self.labels.integrand
@@ -137,15 +158,18 @@ class Quadrature(NamedTuple):
         of_teacher = jnp.asarray(self.rule.teacher.kinks)
         return [(np.s_[: len(self.v)], of_student), (self.labels.teacher_variables(), of_teacher)]
 
-    def _at_bends(self, lines: Lines, kinks: Points) -> Points:
-        bends = self.bends
+    def _bends(self) -> Bends:
         if self.labels.integrand.is_smoothed:
-            bends = bends.widened(_ROUNDED * self.rule.noise_std)
+            return self.bends.widened(_ROUNDED * self.rule.noise_std)
+        return self.bends
+
+    def _at_bends(self, lines: Lines, kinks: Points) -> Points:
+        bends = self._bends()
 
         def past_bends(u: Points) -> Float[Array, "levels points lines"]:
             variables = lines.at(u)
-            output = weighted_sum(self.v, self.rule.student(variables[: len(self.v)]))
-            return output - bends.at(self.labels.values(self.rule, self.fields, variables))
+            labels = self.labels.values(self.rule, self.fields, variables)
+            return self._output(variables) - bends.at(labels)
 
         grid = self.ruling.grid(2 * self.ruling.panels)
         slots = len(jax.eval_shape(past_bends, grid[:, None])) * self.labels.integrand.roots

@@ -31,6 +31,7 @@ class Integrand:
     may_jump: bool  # Whether an activation itself may, at a kink.
     has_sharp_bends: bool = False  # Whether it jumps at those levels.
     is_smoothed: bool = False  # Whether ζ is averaged in closed form instead; see `noise.py`.
+    has_sectors: bool = False  # Whether `averages/sectors.py` places all of its nodes.
     is_even: bool = False  # Whether it stays the same when all fields change their signs.
     crowding: float = 1  # As in `Ruling`.
 
@@ -90,6 +91,8 @@ class Integrand:
     def work(self, resolution: int) -> int:
         """Roughly how many numbers it computes."""
         nodes = self.nodes_of_a_line(resolution)
+        if self.has_sectors:
+            return 8 * nodes
         if self.has_vertices:
             return (2 + self.kinks // 2) * nodes**2
         return self.students * self.ruling(resolution).count * nodes // (1 + self.is_even)

@@ -13,7 +13,7 @@ from jaxscm.averages.grids import ascending
 from jaxscm.averages.lattice import gaussian_lattice
 from jaxscm.cli.problem import scenario_of
 from jaxscm.model.validation import as_request
-from jaxscm.rules.bends import Bends, checked_loss, has_jump, true_bends
+from jaxscm.rules.bends import Bends, checked_loss, survey
 from jaxscm.rules.losses import BY_NAME
 
 ONE = scm.State([[0.5]], [[0.1]])
@@ -106,7 +106,7 @@ class Insensitive(scm.Loss):
     ],
 )
 def test_the_bends_of_a_loss_are_found(loss, expected):
-    bends = Bends.of(loss, true_bends(loss, checked_loss(loss)))
+    bends = Bends.of(loss, survey(loss, checked_loss(loss)).bends)
     np.testing.assert_allclose(np.sort(bends.at(np.array([[0.7]]))[:, 0]), expected, atol=1e-12)
 
 
@@ -136,7 +136,7 @@ def test_a_class_counts_as_a_linear_form_only_if_it_is_one(teacher, weights, is_
 
 
 def test_a_jump_of_the_signal_is_told_from_a_corner():
-    jumping = {name for name, kind in BY_NAME.items() if has_jump(kind(), "")}
+    jumping = {name for name, kind in BY_NAME.items() if survey(kind(), "").has_jump}
     assert jumping == {"absolute", "hinge", "perceptron"}
 
 
