@@ -44,8 +44,8 @@ def as_order(order: object) -> int | None:
     return None if order is None else as_count("order", order, MAX_ORDER)
 
 
-def as_resolution(resolution: object) -> int | None:
-    return None if resolution is None else as_count("resolution", resolution, MAX_RESOLUTION, 16)
+def as_resolution(resolution: object, most: int = MAX_RESOLUTION) -> int | None:
+    return None if resolution is None else as_count("resolution", resolution, most, 16)
 
 
 def _methods(activations: Activations) -> set[type]:

@@ -261,13 +261,16 @@ def as_request(
     given = as_method(method)
     g = scenario._activations()
     shape = (K, 1 if scenario._inputs._is_labelled else M)
-    asked: Any = {"order": as_order(order), "resolution": as_resolution(resolution)}
-    asked |= {"activations": g, "shape": shape, "terms": checked_terms(scenario, state)}
+    asked: Any = {"order": as_order(order), "activations": g, "shape": shape}
+    asked["terms"] = checked_terms(scenario, state)
     has_biases = state.bias is not None or scenario.teacher_bias is not None
     planner = Planner(rule, scenario._inputs, K, has_biases, varied)
     if for_rates and requests.needs_lines(rule, scenario._inputs, shape, given, asked["order"]):
         lattice = requests.as_lattice(given, asked["order"], rule, scenario._inputs, shape)
-        return requests.LineRequest(**asked, method=lattice, lines=planner.for_all())
+        request = requests.LineRequest(**asked, method=lattice, lines=planner.for_all())
+        fixed = as_resolution(resolution, request.highest_resolution)
+        return dataclasses.replace(request, resolution=fixed)
+    asked["resolution"] = as_resolution(resolution)
     if rule.classify:
         requests.require_countable(scenario._inputs, shape)
         asked["lines"] = planner.for_errors()

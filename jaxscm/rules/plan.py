@@ -12,6 +12,8 @@ from jaxscm.averages.lines import Ruling
 
 USUAL_RESOLUTION = 64
 _MOST_WORK = 2**28  # About two seconds of one core.
+_MOST_LINES = 2**19  # Finding a lattice of more would fill the memory.
+_HIGHEST_RESOLUTION = 2**15
 _FEW_KINKS = 4  # Their vertices grow with the square.
 _FEW_NODES = 2**15
 _LEAST_LINES = 32  # In a block. Fewer would not fill a CPU's vectors.
@@ -130,9 +132,20 @@ class LinePlan:
             return of_testing
         return max(self.learning.work(resolution), of_testing // 2)
 
+    @property
+    def highest_resolution(self) -> int:
+        """Few fields have few lines at the usual limit, and may go past it."""
+        resolution = MAX_RESOLUTION
+        while (
+            self.learning is not None
+            and resolution < _HIGHEST_RESOLUTION
+            and self.learning.ruling(2 * resolution).count <= _MOST_LINES
+        ):
+            resolution *= 2
+        return resolution
+
     def affordable(self, resolution: int) -> int:
         """This one, or the highest that we would choose without being asked."""
-        resolution = min(resolution, MAX_RESOLUTION)
         while resolution > USUAL_RESOLUTION and self.work(resolution) > _MOST_WORK:
             resolution //= 2
         return resolution

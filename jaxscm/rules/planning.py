@@ -55,6 +55,10 @@ class Planner(NamedTuple):
     def _is_known(self, field: str) -> bool:
         return not (field in self.varied or is_traced(getattr(self.rule, field)))
 
+    def _turns(self, field: str) -> int:
+        """Other parameters may make an activation turn."""
+        return max(_count_turns(getattr(self.rule, field)), 0 if self._is_known(field) else 1)
+
     def _learning(self, digest: str, bends: tuple[int, ...], has_jump: bool) -> Integrand:
         rule = self.rule
 
@@ -97,8 +101,8 @@ class Planner(NamedTuple):
         has_teacher = not inputs._is_labelled
         has_thresholds = rule.classify and has_teacher
         is_linear = has_teacher and isinstance(rule.teacher, linear)
-        is_known = self._is_known("teacher")
-        if has_thresholds and is_known and self._is_known("teacher_v") and not is_noisy:
+        is_known = self._is_known("teacher") and self._is_known("teacher_v")
+        if has_thresholds and is_known and not is_noisy:
             is_linear = is_linear or _has_linear_sign((rule.teacher, rule.teacher_v))
         if has_teacher:
             others = (1 if is_linear else len(rule.teacher_v) + is_noisy) - rule.classify
@@ -106,12 +110,12 @@ class Planner(NamedTuple):
             others = int(is_noisy and not rule.classify)
         thresholds = int(has_thresholds)
         if has_thresholds and not is_linear:
-            thresholds += max(_turns(rule.teacher), 0 if is_known else 1)
+            thresholds += self._turns("teacher")
         kinks = count_kinks(rule, inputs)
         may_jump = kinks > 0 and (_may_jump(rule.student) or _may_jump(rule.teacher))
-        roots = _turns(rule.student) + 1 + (K > 1) + (K > 3) if has_bends else 0
-        if roots and may_jump and not rule.classify:  # The label may jump back past a level.
-            roots += 1
+        roots = self._turns("student") + 1 + (K > 1) + (K > 3) if has_bends else 0
+        if roots and not rule.classify:  # The label may jump or turn back past a level.
+            roots += may_jump + (self._turns("teacher") if has_teacher and not is_linear else 0)
         return Integrand(K, others, is_noisy, is_linear, kinks, thresholds, roots, may_jump)
 
     def _is_linear_in_sectors(self, integrand: Integrand) -> bool:
@@ -132,7 +136,7 @@ def _is_zero(rate: Any) -> bool:
 
 
 @cached_by_value
-def _turns(g: AbstractActivation) -> int:
+def _count_turns(g: AbstractActivation) -> int:
     """How often it turns from rising to falling or back. 1 if that cannot be seen."""
     samples = sample(g, _POINTS)
     if samples is None:

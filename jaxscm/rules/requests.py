@@ -103,18 +103,28 @@ class LineRequest(Request):
             needed *= 2
         return max(self.lines.affordable(needed), accuracy.DEFAULT_RESOLUTION if self.terms else 0)
 
+    @property
+    def highest_resolution(self) -> int:
+        """A term may ask for pairs, which keep the usual limit."""
+        return accuracy.MAX_RESOLUTION if self.terms else self.lines.highest_resolution
+
     def _next_resolution(self, tried: Scheme, errors: Errors) -> int:
+        last = tried.resolution
         if self.resolution or not errors.pairs > self.promise:
-            return tried.resolution
-        excess = 1.5 * errors.pairs / self.promise
-        doublings = math.ceil(min(math.log(excess, _GAIN), _MOST_DOUBLINGS))
-        return max(self.lines.affordable(tried.resolution << doublings), tried.resolution)
+            return last
+        excess = errors.pairs / self.promise
+        if last < accuracy.MAX_RESOLUTION:
+            doublings = math.ceil(min(math.log(1.5 * excess, _GAIN), _MOST_DOUBLINGS))
+            return max(self.lines.affordable(min(last << doublings, accuracy.MAX_RESOLUTION)), last)
+        # A further try takes minutes. It is made if a gain of two from each doubling would do.
+        highest = self.lines.affordable(self.highest_resolution)
+        return highest if excess * last <= highest else last
 
     def likely_cause(self, tried: Scheme, errors: Errors) -> str:
         failure = accuracy.fault_of_activations(self.activations, float(errors.variance))
         if failure:
             return failure
         remedy = f"accept less with method='lattice:{10 * self.promise:g}'"
-        if tried.resolution < accuracy.MAX_RESOLUTION:
+        if tried.resolution < self.highest_resolution:
             remedy = f"raise `resolution` above {tried.resolution}, or {remedy}"
         return f"Averages over all fields converge slowly at large norms and at corners: {remedy}."

@@ -9,6 +9,7 @@ from scipy import special
 
 import jaxscm as scm
 from jaxscm._core import elementary
+from jaxscm.averages import Errors
 from jaxscm.averages.grids import ascending
 from jaxscm.averages.lattice import gaussian_lattice
 from jaxscm.cli.problem import scenario_of
@@ -138,6 +139,21 @@ def test_a_class_counts_as_a_linear_form_only_if_it_is_one(teacher, weights, is_
 def test_a_jump_of_the_signal_is_told_from_a_corner():
     jumping = {name for name, kind in BY_NAME.items() if survey(kind(), "").has_jump}
     assert jumping == {"absolute", "hinge", "perceptron"}
+
+
+def test_only_few_fields_go_past_the_usual_resolution_and_only_if_it_should_do():
+    def request(K, resolution=None):
+        scenario = scm.Scenario("relu", "relu", np.eye(K), loss="absolute")
+        return as_request(scenario, scm.State(np.eye(K), np.zeros((K, K))), None, None, resolution)
+
+    def following(K, error):
+        tried = request(K, 4096).first_scheme(1.0)
+        return request(K).next_scheme(tried, Errors(error / 2, error, 0, 1)).resolution
+
+    assert following(2, 3e-4) == request(2, 16_384).resolution
+    assert following(2, 1e-3) == following(3, 1.1e-4) == 4096
+    with pytest.raises(ValueError, match=r"resolution must be.*4,096"):
+        request(3, 8192)
 
 
 class Quantile(scm.Loss):

@@ -31,6 +31,7 @@ CASES = {
     "a surrogate": (1, 1, "sign", "sign", {"loss": "adatron", "surrogate": "slope:hard_tanh"}),
     "dropout": (2, 2, "erf", "erf", {"loss": "hinge"} | MASKED),
     "kinks everywhere": (2, 1, "relu", "hard_tanh", {"loss": "absolute", "eta_bias": 0.5}),
+    "sectors": (1, 1, "leaky_relu:0.2", "relu", {"loss": "absolute", "eta_bias": 0.5} | NOISY),
     "faint noise": (1, 1, "tanh", "erf", {"loss": "absolute", "noise_std": 0.1}),
     "a linear teacher": (1, 3, "tanh", "linear", {"loss": "huber:0.4"} | NOISY),
     "real labels": (2, 1, "tanh", "linear", {"loss": "huber:0.4", "inputs": MEASURED} | NOISY),
@@ -177,6 +178,54 @@ class Relative(scm.Loss):
 def test_noise_has_no_closed_form_for_some_losses(loss):
     scenario, state = problem(1, 1, "tanh", "erf", NOISY)
     assert_like_a_sample(scenario.replace(loss=loss), state)
+
+
+def test_sectors_do_not_serve_a_loss_that_depends_on_the_label():
+    scenario, state = problem(1, 1, "relu", "relu", {})
+    assert_like_a_sample(scenario.replace(loss=Relative()), state)
+
+
+OWN_RELU = scm.Activation(lambda x: jnp.maximum(x, 0), kinks=[0])
+IN_SECTORS = {
+    "biases": ("leaky_relu:-0.5", {"loss": "absolute", "teacher_bias": [0.4], "eta_bias": 0.5}),
+    "faint noise": ("relu", {"loss": "huber:0.3", "noise_std": 0.05, "dropout": 0.2}),
+    "a linear teacher": ("linear", {"loss": "huber:0.3"} | NOISY),
+    "clusters": ("relu", {"inputs": scm.Clusters([[1], [-0.3]], [1, 2], [0.6, 1])}),
+    "real labels": ("linear", {"loss": Concave(), "inputs": MEASURED} | NOISY),
+}
+
+
+@pytest.mark.parametrize("name", IN_SECTORS)
+def test_sectors_give_what_lines_do_at_any_angle(name):
+    """A ReLU of one's own is not known to be linear between its kinks."""
+    teacher, others = IN_SECTORS[name]
+    scenario = scm.Scenario("relu", teacher, [[1]], eta_v=0.4, **others)
+    rng = np.random.default_rng(0)
+    for angle in (0, 1e-5, 1e-2, *rng.uniform(0, np.pi, 6), np.pi):
+        length, v, bias = rng.uniform([0.3, -1.5, -0.5], [1.5, 1.5, 0.5])
+        own = {"bias": [bias]} if "eta_bias" in others else {}
+        state = scm.State([[length**2]], [[length * np.cos(angle)]], [v], **own)
+        expected = averaged(scenario.replace(student=OWN_RELU), state, resolution=512)
+        for part, found in averaged(scenario, state, resolution=128).items():
+            np.testing.assert_allclose(found, expected[part], atol=1e-7, err_msg=f"{part}, {angle}")
+
+
+@pytest.mark.parametrize("v", [0.0, 1.0])
+def test_slopes_are_right_where_a_sector_has_no_direction_of_its_own(v):
+    """With a ReLU off or with v = 0, the residual depends on one variable or on none."""
+
+    def found(numbers):
+        slope, v, bias, c = numbers
+        teacher = scm.activations.leaky_relu(slope)
+        scenario = scm.Scenario("relu", teacher, [[1]], loss=scm.losses.huber(c), eta_v=0.4)
+        state = scm.State([[0.7]], [[0.5]], v[None], bias=bias[None])
+        rates = scm.rates(scenario, state, resolution=256)
+        return jnp.hstack([rates.Q[0], rates.R[0], rates.v])
+
+    numbers = jnp.array([0, v, 0.2, 0.3])
+    h = 1e-5
+    expected = [(found(numbers + h * x) - found(numbers - h * x)) / (2 * h) for x in np.eye(4)]
+    np.testing.assert_allclose(jax.jacrev(found)(numbers).T, expected, atol=1e-6)
 
 
 def test_a_tail_past_the_end_of_the_lines_is_not_lost():

@@ -183,9 +183,10 @@ def test_a_slope_passes_the_kinks_and_steps_that_it_moves():
     assert jax.grad(loss)(0.0) == pytest.approx(central(lambda x: loss(x, rtol=1e-11), 0), rel=1e-5)
 
 
-def test_a_slope_moves_the_vertices_of_a_plane():
+@pytest.mark.parametrize("student", ["relu", "hard_tanh"], ids=["by sectors", "by lines"])
+def test_a_slope_moves_the_vertices_of_a_plane(student):
     def loss(c, **options):
-        scenario = scm.Scenario("relu", "relu", [[1]], loss=scm.losses.huber(c))
+        scenario = scm.Scenario(student, "relu", [[1]], loss=scm.losses.huber(c))
         return scm.solve(scenario, scm.State([[0.5]], [[0.1]]), [5], **options).loss[0]
 
     expected = central(lambda c: loss(c, rtol=1e-11), 0.3)
