@@ -50,6 +50,7 @@ class Ruling:
     is_fine: bool  # For six digits, and not four.
     is_even: bool  # Whether the function is, so that half of the lines will do.
     has_steps: bool  # Whether some pieces hold a whole flank of a normal distribution function.
+    has_folds: bool  # Whether a line may touch a surface, where its average then has a square root.
     crowding: float  # The number of lines over the usual one.
 
     @property
@@ -91,6 +92,8 @@ class Ruling:
     @property
     def iterations(self) -> int:
         """Of Newton's method, for each place where a line is split."""
+        if self.has_folds:
+            return 2 * self.nodes
         return self.nodes if self.dim == 1 else max(self.nodes // 2, 3)
 
     @property
@@ -122,6 +125,14 @@ class Ruling:
         # With two short axes last, the density would not be vectorised.
         u, weights = (x.reshape(-1, lines) for x in pieces)
         return u, weights * normal_density(u)
+
+    def split_across(self, vertices: Float[Array, " vertices"]) -> tuple[Array, Array]:
+        """ω and its weights, in a plane."""
+        breaks = jnp.append(self.grid(self.panels)[1:-1], vertices)
+        nodes = self.nodes * (1 + self.has_folds)
+        pieces = legendre_pieces(breaks, nodes, self.reach, 0, has_roots=self.has_folds)
+        omega, weights = map(jnp.ravel, pieces)
+        return omega, weights * normal_density(omega)
 
 
 class Lines(NamedTuple):

@@ -6,6 +6,9 @@ a plane the vertices are few, and a walk along each kink finds them.
 
 A kink or a corner that runs almost along the lines makes a narrow step in ω. So a few more walks go
 straight across the lines, and what they find spans that step.
+
+Where an activation turns, as gelu does, a surface on which the loss's signal jumps folds back. A
+line then touches it, and the average has a square root in ω. So such a turn counts as a kink.
 """
 
 from collections.abc import Callable

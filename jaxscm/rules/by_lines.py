@@ -69,7 +69,7 @@ class LineAverages(RuleAverages):
 
 def _labels(integrand: Integrand, rule: Rule, teacher: TeacherFields, scheme: Scheme) -> Labels:
     if not rule.classify:
-        return RealLabels(integrand)
+        return RealLabels(integrand, rule)
     if teacher.label is None:
         return TeacherClasses(integrand, quickly(rule), teacher, scheme.resolution)
     return ClusterClasses(integrand)

@@ -15,6 +15,8 @@ from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
 from jaxscm._core.precision import Scalar, full_dot
+from jaxscm.activations.base import AbstractActivation
+from jaxscm.averages.crossings import crossings
 from jaxscm.averages.lines import (
     Lines,
     Points,
@@ -29,6 +31,9 @@ from jaxscm.rules.plan import Integrand
 from jaxscm.rules.rule import PerUnit, Rule
 
 _PROBES = np.array([[-1.2], [0], [1.2]])  # In standard deviations, for a rough mean of g′.
+_SEARCH = np.sinh(np.linspace(-3, 3.1, 64))  # For the turns of an activation.
+
+Folds = tuple[Float[Array, " of_student"], Float[Array, " of_teacher"]]
 
 
 class Frame(NamedTuple):
@@ -83,6 +88,10 @@ class Labels(eqx.Module):
         """Those that the label takes through the teacher's activation, and so has its kinks in."""
         return slice(0, 0)
 
+    def folds(self) -> Folds:
+        """Where g and g* turn, if that counts as a kink; see `averages/vertices.py`."""
+        return jnp.zeros(0), jnp.zeros(0)
+
     def steps(self, frame: Frame, lines: Lines, own: Any) -> Points:
         """Edges of panels, for where the chances change fast."""
         return lines.origins[:0]
@@ -100,6 +109,16 @@ class Labels(eqx.Module):
 
 class RealLabels(Labels):
     """clean + ζ. The variables after x are the teacher's fields, and then ζ over its size."""
+
+    turns: Folds
+
+    def __init__(self, integrand: Integrand, rule: Rule) -> None:
+        self.integrand = integrand
+        of_student, of_teacher = integrand.folds
+        self.turns = _turns(rule.student, of_student), _turns(rule.teacher, of_teacher)
+
+    def folds(self) -> Folds:
+        return self.turns
 
     def frame(self, rule: Rule, fields: Fields, v: PerUnit) -> Frame:
         K, M = fields.R.shape
@@ -120,6 +139,8 @@ class RealLabels(Labels):
 
     def _across_errors(self, own: Whitened, v: PerUnit, weights: Array) -> Float[Array, " dim"]:
         """The output rises and the label falls, so that a line meets each bend only once."""
+        if any(self.integrand.folds):  # With x fixed, a line can touch a bend only where g* turns.
+            return jnp.array([0.0, 1.0])
         if self.integrand.has_vertices or not self.integrand.has_kinks:
             return direction_along(_signed(own.root, jnp.concatenate([v, -weights])))
         across_kinks = rising(own, v, np.s_[: len(v)])
@@ -144,6 +165,17 @@ class RealLabels(Labels):
         if not self.integrand.is_noisy:
             return clean[None]
         return clean + rule.noise_std * variables[-1:]
+
+
+def _turns(g: AbstractActivation, count: int) -> Float[Array, " count"]:
+    if not count:
+        return jnp.zeros(0)
+
+    def slope(x: Points) -> Float[Array, "1 points lines"]:
+        return g._value_and_slope(x)[1][None]
+
+    found = crossings(slope, _SEARCH, jnp.zeros((0, 1)), count, iterations=6)
+    return jax.lax.stop_gradient(found.places[:, 0])
 
 
 def student_mean(fields: Fields) -> PerUnit:

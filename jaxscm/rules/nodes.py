@@ -88,9 +88,8 @@ class Quadrature(NamedTuple):
 
     def _in_sectors(self) -> tuple[Float[Array, "2 nodes"], Float[Array, " nodes"]]:
         def residual(variables: Float[Array, "2 n"]) -> Float[Array, " n"]:
-            return self.labels.values(self.rule, self.fields, variables)[0] - self._output(
-                variables
-            )
+            [label] = self.labels.values(self.rule, self.fields, variables)
+            return label - self._output(variables)
 
         mean, axes, *_ = self.frame
         return centres_of_mass(mean, axes, residual, -self._bends().offsets, self.ruling)
@@ -108,7 +107,7 @@ class Quadrature(NamedTuple):
             levels.append(jnp.tile(kinks, len(all_variables[part])))
         breaks = functools.partial(self._breaks, own=None)
         found = vertices(mean, axes, np.concatenate(variables), jnp.concatenate(levels), breaks)
-        omega, weights = map(jnp.ravel, self.ruling.split(found[:, None]))
+        omega, weights = self.ruling.split_across(found)
         return (omega - jnp.sum(weights * omega))[None], weights  # Centred as u is.
 
     def _lines(self, omega: Float[Array, "across lines"]) -> Lines:
@@ -151,11 +150,12 @@ class Quadrature(NamedTuple):
         return jnp.vstack(found)
 
     def _kinks(self) -> list[tuple[slice, Array]]:
-        """The variables of the student and of the teacher, each with the levels where it bends."""
+        """The variables of the student and of the teacher, each with its kinks and folds."""
         of_student = jnp.asarray(self.rule.student.kinks)
         if self.rule.surrogate is not None:
             of_student = jnp.append(of_student, self.rule.backward.kinks)
         of_teacher = jnp.asarray(self.rule.teacher.kinks)
+        of_student, of_teacher = map(jnp.append, (of_student, of_teacher), self.labels.folds())
         return [(np.s_[: len(self.v)], of_student), (self.labels.teacher_variables(), of_teacher)]
 
     def _bends(self) -> Bends:

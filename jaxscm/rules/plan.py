@@ -33,6 +33,7 @@ class Integrand:
     may_jump: bool  # Whether an activation itself may, at a kink.
     has_sharp_bends: bool = False  # Whether it jumps at those levels.
     is_smoothed: bool = False  # Whether ζ is averaged in closed form instead; see `noise.py`.
+    folds: tuple[int, int] = (0, 0)  # Turning points of g and of g* that count as kinks.
     has_sectors: bool = False  # Whether `averages/sectors.py` places all of its nodes.
     is_even: bool = False  # Whether it stays the same when all fields change their signs.
     crowding: float = 1  # As in `Ruling`.
@@ -49,7 +50,7 @@ class Integrand:
     def has_vertices(self) -> bool:
         """Whether the lines are placed by `averages/vertices.py`, as six digits need."""
         is_plane = self.students == self.others == 1 and not self.thresholds
-        return is_plane and 0 < self.kinks <= _FEW_KINKS
+        return is_plane and 0 < self.kinks + sum(self.folds) <= _FEW_KINKS
 
     @property
     def has_marks(self) -> bool:
@@ -65,6 +66,7 @@ class Integrand:
             is_fine=self.students == 1,
             is_even=self.is_even,
             has_steps=bool(self.thresholds),
+            has_folds=any(self.folds),
             crowding=self.crowding,
         )
 
@@ -96,7 +98,7 @@ class Integrand:
         if self.has_sectors:
             return 8 * nodes
         if self.has_vertices:
-            return (2 + self.kinks // 2) * nodes**2
+            return (2 + self.kinks // 2 + 2 * sum(self.folds)) * nodes**2
         return self.students * self.ruling(resolution).count * nodes // (1 + self.is_even)
 
     def least_variances(self, count: int) -> Float[np.ndarray, " count"]:

@@ -59,6 +59,10 @@ class Planner(NamedTuple):
         """Other parameters may make an activation turn."""
         return max(_count_turns(getattr(self.rule, field)), 0 if self._is_known(field) else 1)
 
+    def _folds(self, field: str) -> int:
+        """One with kinks is taken to turn at those."""
+        return 0 if len(getattr(self.rule, field).kinks) else self._turns(field)
+
     def _learning(self, digest: str, bends: tuple[int, ...], has_jump: bool) -> Integrand:
         rule = self.rule
 
@@ -74,6 +78,9 @@ class Planner(NamedTuple):
         if may_smooth and form().has_parabolas:
             is_round = self._is_known("noise_std") and _is_at_least(rule.noise_std, _ROUNDING_NOISE)
             found = replace(self._integrand(False, not is_round), is_smoothed=True)
+        if found.has_sharp_bends and not (rule.classify or self.inputs._is_labelled):
+            folded = replace(found, folds=(self._folds("student"), self._folds("teacher")))
+            found = folded if folded.has_vertices else found
         if self._is_linear_in_sectors(found) and form().is_of_residual:
             found = replace(found, has_sectors=True)
         # On a flat piece the output may tie with a level, and a tie is broken towards one side.

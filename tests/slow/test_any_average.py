@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cases import random_problem
 from oracles import sampled
-from scipy import integrate
+from scipy import integrate, optimize, stats
 
 import jaxscm as scm
 from jaxscm.model import equations
@@ -143,6 +143,40 @@ def test_one_kinked_unit_has_six_digits_at_the_usual_resolution(teacher, angle):
     found = averaged(scenario, scm.State([[length**2]], [[length * np.cos(angle)]]))
     assert found["R"][0, 0] == pytest.approx(delta_y, abs=2e-8)
     assert found["loss"] == pytest.approx(loss, abs=2e-8)
+
+
+@pytest.mark.parametrize(("v", "angle"), [(1.0, 0.15), (1.3, 0.6), (-0.7, 1.0)])
+def test_one_unit_that_turns_has_six_digits_at_the_usual_resolution(v, angle):
+    """Against SciPy. Given x, the label is below the output on one interval of y."""
+
+    def gelu(x):
+        return x * stats.norm.cdf(x)
+
+    def slope(x):
+        return stats.norm.cdf(x) + x * stats.norm.pdf(x)
+
+    turn = optimize.brentq(slope, -2, 0)
+
+    def reaching(level):
+        """Before the turn and after it."""
+        if level <= gelu(turn):
+            return turn, turn
+        return [
+            optimize.brentq(lambda y: gelu(y) - level, turn, end) if gelu(end) > level else end
+            for end in (-30, 30)
+        ]
+
+    def given(x):
+        y = stats.norm(x * np.cos(angle), np.sin(angle))
+        low, high = reaching(v * gelu(x))
+        below = y.mean() * (y.cdf(high) - y.cdf(low)) + y.var() * (y.pdf(low) - y.pdf(high))
+        return v * slope(x) * (y.mean() - 2 * below) * stats.norm.pdf(x)
+
+    points = [0, *reaching(gelu(turn) / v)]
+    delta_y = integrate.quad(given, -9, 9, epsabs=1e-9, points=np.clip(points, -9, 9), limit=200)[0]
+    scenario = scm.Scenario("gelu", "gelu", [[1]], loss="absolute")
+    found = averaged(scenario, scm.State([[1]], [[np.cos(angle)]], [v]))
+    assert found["R"][0, 0] == pytest.approx(delta_y, abs=2e-7)
 
 
 @pytest.mark.parametrize(

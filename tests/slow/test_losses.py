@@ -193,6 +193,14 @@ def test_a_slope_moves_the_vertices_of_a_plane(student):
     assert jax.grad(loss)(0.3) == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_slope_moves_the_folds_of_a_plane():
+    def drift(beta):
+        scenario = scm.Scenario("gelu", scm.activations.swish(beta), [[1]], loss="absolute")
+        return scm.rates(scenario, scm.State([[0.8]], [[0.7]])).R[0, 0]
+
+    assert jax.grad(drift)(2.5) == pytest.approx(central(drift, 2.5, h=0.02), abs=2e-6)
+
+
 def test_a_slope_by_the_clusters():
     scenario, start, alpha = reference("clusters-uneven")
     given = scenario.inputs
