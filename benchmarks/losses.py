@@ -34,6 +34,7 @@ def single_rows() -> list[list[str]]:
     start = problem("rule-hebb")[1]
     tanh = scm.Scenario("tanh", "tanh", [[1]])
     relu = scm.Scenario("relu", "relu", [[1]])
+    gelu = scm.Scenario("gelu", "gelu", [[1]])
     others = {
         "tanh, hinge": tanh.replace(loss="hinge", classify=True),
         "tanh, hinge, label noise": tanh.replace(loss="hinge", classify=True, noise_std=0.3),
@@ -43,6 +44,10 @@ def single_rows() -> list[list[str]]:
         "ReLU, hinge": relu.replace(loss="hinge", classify=True),
         "ReLU, absolute": relu.replace(loss="absolute", eta=0.3),
         "ReLU, Huber": relu.replace(loss="huber:0.3"),
+        "gelu, hinge": gelu.replace(loss="hinge", classify=True),
+        "gelu, absolute": gelu.replace(loss="absolute", eta=0.3),
+        "gelu, Huber": gelu.replace(loss="huber:0.3"),
+        "elu, Huber": scm.Scenario("elu", "elu", [[1]], loss="huber:0.3"),
     }
     problems |= {name: (scenario, start, ALPHA) for name, scenario in others.items()}
     rows = []
@@ -127,6 +132,7 @@ CORNERS = [
     ("relu", "hinge", 3, 3),
     ("relu", "huber:0.3", 3, 3),
     ("relu", "absolute", 2, 2),
+    ("relu", "absolute", 1, 2),
     ("erf", "hinge", 1, 5),
     ("tanh", "huber:0.3", 1, 5),
 ]

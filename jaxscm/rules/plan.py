@@ -50,7 +50,7 @@ class Integrand:
     def has_vertices(self) -> bool:
         """Whether the lines are placed by `averages/vertices.py`, as six digits need."""
         is_plane = self.students == self.others == 1 and not self.thresholds
-        return is_plane and 0 < self.kinks + sum(self.folds) <= _FEW_KINKS
+        return is_plane and (self.has_kinks or any(self.folds)) and self.kinks <= _FEW_KINKS
 
     @property
     def has_marks(self) -> bool:
@@ -98,7 +98,7 @@ class Integrand:
         if self.has_sectors:
             return 8 * nodes
         if self.has_vertices:
-            return (2 + self.kinks // 2 + 2 * sum(self.folds)) * nodes**2
+            return (2 + self.kinks // 2 + sum(self.folds) ** 2) * nodes**2
         return self.students * self.ruling(resolution).count * nodes // (1 + self.is_even)
 
     def least_variances(self, count: int) -> Float[np.ndarray, " count"]:
