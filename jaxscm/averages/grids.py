@@ -65,11 +65,11 @@ def split_rule(
 
 
 def legendre_pieces(
-    breaks: Float[Array, "..."], nodes: int, end: float, axis: int, has_roots: bool = False
+    breaks: Float[Array, "..."], nodes: int, end: float, axis: int, crowded: bool = False
 ) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
     """The same for a plain integral. The breaks' `axis` becomes those of pieces and of nodes.
 
-    `has_roots` crowds the nodes at the breaks, so that a square root there becomes smooth.
+    Nodes that are `crowded` at the breaks make a square root there smooth.
     """
     axis %= breaks.ndim
     breaks = ascending(jnp.clip(breaks, -end, end), axis)
@@ -81,8 +81,9 @@ def legendre_pieces(
         (jnp.expand_dims(lower, axis + 1), jnp.expand_dims(width, axis + 1))
     )
     points, weights = (_along(x, axis + 1, lower.ndim) for x in _legendre(nodes))
-    if has_roots:
-        points, weights = points * (3 - points**2) / 2, weights * 3 * (1 - points**2) / 2
+    if crowded:
+        weights = weights * 3 * (1 - points**2) / 2
+        points = points * (3 - points**2) / 2
     return lower + width * ((points + 1) / 2), width * (weights / 2)
 
 

@@ -8,7 +8,7 @@ towards the cube's faces, which makes the integrand periodic.
 A corner of the integrand slows the convergence to about one over the number of nodes.
 
 A program makes the nodes as it goes, a block at a time. As constants, which the compiler copies
-many times, those of a fine lattice would take half a gigabyte.
+many times, those of a fine lattice would take hundreds of megabytes.
 """
 
 import functools

@@ -130,7 +130,7 @@ class Ruling:
         """ω and its weights, in a plane."""
         breaks = jnp.append(self.grid(self.panels)[1:-1], vertices)
         nodes = self.nodes * (1 + self.has_folds)
-        pieces = legendre_pieces(breaks, nodes, self.reach, 0, has_roots=self.has_folds)
+        pieces = legendre_pieces(breaks, nodes, self.reach, 0, crowded=self.has_folds)
         omega, weights = map(jnp.ravel, pieces)
         return omega, weights * normal_density(omega)
 
