@@ -2,7 +2,7 @@
 
 python benchmarks/losses.py [single] [sgd] [growth] [corners]
 
-The last part takes about an hour, and runs only if it is named.
+The last part takes over an hour, and runs only if it is named.
 """
 
 import functools
