@@ -23,6 +23,7 @@ _ELEMENTWISE = {
     *("sqrt", "square", "integer_pow", "gt", "lt", "ge", "le", "eq", "ne", "and", "or", "not"),
 }
 _WEIGHTED_SUM = ((0,), (0,)), ((), ())  # A product over the first axes, with no batch.
+_MATRIX_TIMES_VECTOR = ((1,), (0,)), ((), ())
 _MOST_UNROLLED = 16  # XLA does not vectorise a sum over an axis, but does one that is written out.
 
 
@@ -32,12 +33,15 @@ class _Value(NamedTuple):
 
 
 def in_lanes(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which `vmap` lays out in lanes if it is traced for one kernel.
+    """`with_lanes_last(function)`, if it is traced for one kernel."""
+    return with_lanes_last(function) if in_one_kernel.value else function
+
+
+def with_lanes_last(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which `vmap` lays out in lanes.
 
     It must take all its arrays as arguments, and its results must not be differentiated.
     """
-    if not in_one_kernel.value:
-        return function
     function = jax.jit(function)  # It is traced twice.
     wrapped = custom_vmap(function)
 
@@ -106,6 +110,10 @@ def _with_lanes(eqn: JaxprEqn, inputs: list[_Value], lanes: int) -> list[Array]:
         weights, terms = (_spread(x, lanes) for x in inputs)
         if weights.ndim == 2:
             return [_summed(jnp.expand_dims(weights, range(1, last + 1)) * terms, (0,), shape)]
+    if name == "dot_general" and eqn.params["dimension_numbers"] == _MATRIX_TIMES_VECTOR:
+        matrix, vector = (_spread(x, lanes) for x in inputs)
+        if matrix.ndim == 3 and vector.ndim == 2:
+            return [_summed(matrix * vector[None], (1,), shape)]
     if name == "dynamic_update_slice" and not any(x.has_lanes for x in inputs[2:]):
         whole, part = (_spread(x, lanes) for x in inputs[:2])
         places = [x.array for x in inputs[2:]]

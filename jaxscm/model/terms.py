@@ -135,11 +135,12 @@ class Example(Additive):
     mask: Float[Array, " K"]
     noise: Scalar
     key: PRNGKeyArray
+    _dim: Any = None  # If ξ and the weights are given in a subspace.
 
     @property
     def dim(self) -> int:
         """The input dimension d."""
-        return len(self.xi)
+        return len(self.xi) if self._dim is None else self._dim
 
     @property
     def x(self) -> Float[Array, " K"]:

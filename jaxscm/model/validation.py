@@ -25,6 +25,9 @@ MAX_TIMES = 10**6
 MAX_OUTPUT_NUMBERS = 5 * 10**7
 MAX_BAND_NUMBERS = 10**6
 _PLAIN_MODEL = "student", "teacher", "T", "eta", "small_eta", "teacher_v"
+_WITHIN_THE_SPAN = {
+    *("noise_std", "weight_decay", "eta_v", "eta_bias", "dropout", "classify", "label_flip")
+}
 _HAS_LENGTH = inputs.Check(
     lambda _, Q: Q.diagonal(0, -2, -1) > 0,
     "A unit with Q_ii = 0 has no direction, so it cannot be on a sphere; give it a length.",
@@ -236,9 +239,29 @@ def require_only(
     return inputs.all_of(*verdicts)
 
 
+def beyond_the_span(scenario: Scenario) -> str | None:
+    """Names what makes a step depend on more than ξ's length and its overlaps with the weights.
+
+    A rate that is added to `Scenario` counts until it is listed here.
+    """
+    optimizer = scenario.optimizer
+    if optimizer is not None and not optimizer._is_linear:
+        return f"the optimizer {type(optimizer).__name__!r}, which treats each weight on its own"
+    for name in scenario.terms:
+        return f"the term {name!r}, whose step may depend on the weights' coordinates"
+    for name in scenario._chain(switched_on=True).keys() - _WITHIN_THE_SPAN:
+        return f"{name}, which moves the vectors in further directions"
+    return None
+
+
 def require_no_bias(state: State, analysis: str, remedy: str) -> None:
     if without_zero_bias(state).bias is not None:
         raise ValueError(f"{analysis} does not support a bias; leave it out, or {remedy}.")
+
+
+def require_room(dim: int, units: int) -> None:
+    if dim < units:
+        raise ValueError(f"dim is {dim}, but K + M = {units} vectors need {units} or more.")
 
 
 def require_small_result(states: int, start: State) -> None:

@@ -19,7 +19,8 @@ class SimulationSettings:
 
     dim: int
     inputs: str
-    test_examples: int
+    test_examples: int  # 0 where ε_g is exact.
+    space: str = "weights"
 
 
 class Simulation(eqx.Module):
@@ -28,12 +29,13 @@ class Simulation(eqx.Module):
     Attributes:
         alpha: the output times, which all runs share.
         Q, R, v: the overlaps of the real weights, and the second layer.
-        eps_g, loss: as for a curve, measured on fresh test examples.
+        eps_g, loss: as for a curve, on fresh test examples. In overlap space they are exact.
         bias: the student's biases, which are zeros if it has none.
         extra: the own state of any terms, by name.
         final: each run's last state.
         status: each run's `Status` code, `SUCCESS` or `DIVERGED`.
-        scenario, start, key, settings: what was simulated, and how.
+        scenario, start, key, settings: what was simulated, and how. `start` is one state, or a
+            batch with one for each run.
     """
 
     alpha: Float[Array, " time"]

@@ -32,16 +32,16 @@ def needs_lines(
     if method is not None or order is not None:
         return isinstance(method, Lattice)
     # One unit is promised six digits, which the series of a shifted kink cannot give.
-    is_small = shape[0] == 1 and _count_fields(inputs, shape) <= MAX_FIELDS
+    is_small = shape[0] == 1 and count_fields(inputs, shape) <= MAX_FIELDS
     return is_small and count_kinks(rule, inputs) > 0
 
 
-def _count_fields(inputs: Inputs, shape: tuple[int, int]) -> int:
+def count_fields(inputs: Inputs, shape: tuple[int, int]) -> int:
     return shape[0] if inputs._is_labelled else sum(shape)
 
 
 def _require_at_most(limit: int, inputs: Inputs, shape: tuple[int, int], purpose: str) -> None:
-    if (fields := _count_fields(inputs, shape)) > limit:
+    if (fields := count_fields(inputs, shape)) > limit:
         width = "K" if inputs._is_labelled else "K + M"
         raise ValueError(f"{width} = {fields} is past the limit of {limit} for {purpose}.")
 

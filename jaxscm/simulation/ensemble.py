@@ -1,34 +1,32 @@
-"""Many runs in step, spread over the cores.
-
-Their weights are drawn, and factored, in NumPy. JAX's batched LAPACK calls wait for XLA's thread
-pool, so two groups of runs that made them at once could deadlock.
-"""
+"""Many runs in step, spread over the cores."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, UInt32
 
 from jaxscm._core.batching import cores, default_device, on_cpu
+from jaxscm._core.compiling import Jitted
 from jaxscm._core.digests import digest_of
-from jaxscm._core.precision import dtype, full_dot
+from jaxscm._core.precision import full_dot
 from jaxscm._core.settings import with_default_settings
-from jaxscm.inputs.spectrum import Spectrum
-from jaxscm.model import Scenario, State, covariance, symmetric
-from jaxscm.model.state import MOMENTUM, PER_BAND, PER_UNIT, student_blocks, with_momentum
+from jaxscm.model import Scenario, State, symmetric
+from jaxscm.model.state import MOMENTUM, PER_BAND, PER_UNIT, student_blocks
 from jaxscm.model.terms import Weights, gathered
 from jaxscm.results.result import SimulationSettings
 from jaxscm.rules.bends import checked_loss
 from jaxscm.rules.optimizer_checks import checked_optimizer
 from jaxscm.simulation import sgd
+from jaxscm.simulation.drawing import draw, factor
 from jaxscm.simulation.optimized import MOMENTUM_WEIGHTS, SQUARE_WEIGHTS
+from jaxscm.simulation.spaces import OverlapSpace, Space
 
 _TRAINING, _TESTING, _STARTING = range(3)
 
@@ -38,52 +36,64 @@ def workers() -> int:
     return cores() if on_cpu() else 1
 
 
+def _groups(runs: int, space: Space) -> np.ndarray:
+    """A row of runs for each. Equal groups share one compilation; the spare runs are dropped."""
+    # Each run in a group holds a block of examples, so a group must not be too large.
+    largest = (32 if on_cpu() else 1024) * (4 if isinstance(space, OverlapSpace) else 1)
+    size = math.ceil(runs / (workers() * math.ceil(runs / (workers() * largest))))
+    return np.arange(size * math.ceil(runs / size)).reshape(-1, size)
+
+
 class Ensemble:
     """The weights of all runs, which have each seen the same number of `examples`."""
 
     def __init__(
         self,
         settings: SimulationSettings,
+        space: Space,
         scenario: Scenario,
-        start: State,
+        starts: list[State],
         key: UInt32[Array, " 2"],
-        runs: int,
         pool: Executor,
     ) -> None:
         self._settings = settings
+        self._space = space
         self._scenario = scenario
-        self._start = start
+        self._starts = starts
+        self._start = starts[0]  # For what all have in common.
         self._key = key
-        self._runs = runs
+        self._runs = len(starts)
         self._pool = pool
-        # Each run in a group holds a block of examples, so a group must not be too large.
-        largest = 32 if on_cpu() else 1024
-        size = math.ceil(runs / (workers() * math.ceil(runs / (workers() * largest))))
-        # Equal groups share one compilation; the spare runs are dropped.
-        self._groups = np.arange(size * math.ceil(runs / size)).reshape(-1, size)
+        self._groups = _groups(self._runs, space)
         self._weights = [
-            draw(scenario, start, settings.dim, [[*key.tolist(), run] for run in group])
-            for group in self._groups.tolist()
+            draw(
+                scenario, self._starts_of(runs), space, [[*key.tolist(), n] for n in runs.tolist()]
+            )
+            for runs in self._groups
         ]
         terms = tuple(scenario._chain(switched_on=True))
         own_code = checked_loss(scenario.loss) + checked_optimizer(scenario.optimizer, False)
-        self._training = sgd.Training(settings, terms, own_code)
+        self._training = sgd.Training(terms, own_code)
         self.examples = 0
         if scenario._adapts:
             self._weights = self._map(self._with_square)
         if scenario.terms:
             # Tracing the runs also finds the terms' mistakes before anything is compiled.
-            group = (start.alpha, 0, 0), self._weights[0], _keys(key, self._groups[0], _TRAINING, 0)
-            train = jax.vmap(functools.partial(sgd.train, self._training), (None, None, 0, 0))
-            traced = jax.make_jaxpr(train)(scenario, *group)
+            keys = _keys(key, self._groups[0], _TRAINING, 0)
+            train = functools.partial(_train_group, self._training, space)
+            traced = jax.make_jaxpr(train)(scenario, (self.alpha, 0, 0), self._weights[0], keys)
             digest = self._training.digest + digest_of(traced)
             self._training = self._training._replace(digest=digest)
 
+    def _starts_of(self, runs: np.ndarray) -> list[State]:
+        return [self._starts[run % self._runs] for run in runs]
+
     def _with_square(self, runs: np.ndarray, weights: Weights) -> Weights:
         """Each weight's V starts at its mean."""
-        mean = self._start.delta_square
-        if mean is None:
+        if self._start.delta_square is None:
             mean = self._on_fresh_examples(_mean_square, _STARTING, runs, weights)
+        else:
+            mean = jnp.asarray(np.array([start.delta_square for start in self._starts_of(runs)]))
         square = mean[..., None] * self._square_of_inputs(weights)
         return dataclasses.replace(weights, extra=weights.extra | {SQUARE_WEIGHTS: square})
 
@@ -100,7 +110,8 @@ class Ensemble:
 
     def train_to(self, examples: int) -> None:
         span = self._start.alpha, self.examples, examples
-        train = functools.partial(_train, self._training, self._scenario, span)
+        program = _train_in_lanes if isinstance(self._space, OverlapSpace) else _train_in_place
+        train = functools.partial(program, self._training, self._space, self._scenario, span)
         self._weights = self._map(lambda runs, x: train(x, _keys(self._key, runs, _TRAINING, 0)))
         self.examples = examples
 
@@ -129,11 +140,9 @@ class Ensemble:
 
     def _in_bands(self, *vectors_of: Callable[[Weights], Array]) -> Float[np.ndarray, "runs c i n"]:
         """The overlaps of two sets of vectors."""
-        spectrum = self._scenario._spectrum
-        counts = _directions(spectrum, self._settings.dim, sum(self._start.R.shape))
+        ends = np.cumsum(self._space.axes)[:-1]
         rows, columns = (
-            np.split(self._join(map(of, self._weights)), np.cumsum(counts)[:-1], axis=-1)
-            for of in vectors_of
+            np.split(self._join(map(of, self._weights)), ends, axis=-1) for of in vectors_of
         )
         return np.stack([x @ y.mT for x, y in zip(rows, columns, strict=True)], axis=1)
 
@@ -155,7 +164,7 @@ class Ensemble:
             vectors = _vectors(weights)
         present = self._scenario._at(jnp.asarray(self.alpha))
         keys = _keys(self._key, runs, purpose, self.examples)
-        return mean(self._training, present, vectors, weights, keys)
+        return mean(self._training, self._settings, present, vectors, weights, keys)
 
     def _map(self, function: Callable[[np.ndarray, Weights], Any]) -> list[Any]:
         device = default_device()  # Another thread would not see it.
@@ -180,9 +189,13 @@ def _keys(key: UInt32[Array, " 2"], runs: Array, purpose: int, at: int) -> Array
 
 
 # Each takes a group of runs, whose weights and keys have a leading axis.
-_train = jax.jit(jax.vmap(sgd.train, (None, None, None, 0, 0)), static_argnums=0, donate_argnums=3)
-_test = jax.jit(jax.vmap(sgd.test, (None, None, 0, 0, 0)), static_argnums=0)
-_mean_square = jax.jit(jax.vmap(sgd.mean_square, (None, None, 0, 0, 0)), static_argnums=0)
+_train_group = jax.vmap(sgd.train, (None, None, None, None, 0, 0))
+_train_in_place = jax.jit(_train_group, static_argnums=0, donate_argnums=4)
+_train_in_lanes = Jitted(_train_group, static=1)  # Its compiler options more than double the speed.
+_test = jax.jit(jax.vmap(sgd.test, (None, None, None, 0, 0, 0)), static_argnums=(0, 1))
+_mean_square = jax.jit(
+    jax.vmap(sgd.mean_square, (None, None, None, 0, 0, 0)), static_argnums=(0, 1)
+)
 
 
 @jax.jit
@@ -199,60 +212,6 @@ def _momentum(weights: Weights) -> Float[Array, "K dim"]:
     return weights.extra[MOMENTUM_WEIGHTS] * weights.extra.get("_input_std", 1)
 
 
-def _directions(spectrum: Spectrum | None, dim: int, vectors: int) -> Int[np.ndarray, " bands"]:
-    return np.array([dim]) if spectrum is None else spectrum._directions(dim, vectors)
-
-
 @jax.jit
 def _overlaps(weights: Weights) -> Array:
     return jax.vmap(lambda x: symmetric(full_dot(x, x.T)))(_vectors(weights))
-
-
-def factor(C: Float[np.ndarray, "*runs L L"]) -> Float[np.ndarray, "*runs L L"]:
-    """Rows of coordinates that have the overlaps C, which may be singular."""
-    variances, axes = np.linalg.eigh(C)
-    return axes * np.sqrt(np.maximum(variances, 0))[..., None, :]
-
-
-def draw(scenario: Scenario, start: State, dim: int, seeds: list[list[int]]) -> Weights:
-    """For each seed, vectors with exactly these overlaps, oriented at random within each band."""
-    K, M = start.R.shape
-    first = scenario._at(start.alpha)._chain()
-    terms = {name: first[name] for name in scenario._chain(switched_on=True)}  # Even if 0 at first.
-    C = covariance(start.Q, start.R, scenario.T, np)[None]
-    fixed = {}
-    spectrum = jax.device_get(scenario._spectrum)
-    counts = _directions(spectrum, dim, K + M)
-    if spectrum is not None:
-        shares = spectrum._teacher_shares
-        C = covariance(start.Q_bands, start.R_bands, shares[:, None, None] * scenario.T, np)
-        fixed["_input_std"] = np.repeat(spectrum.eigenvalues, counts) ** 0.5
-        fixed["_teacher_std"] = np.repeat(shares * dim / counts.clip(1), counts) ** 0.5
-    # A momentum of zero is not drawn, so that all optimisers start from the same weights.
-    is_moving = start.m_m is not None and bool(np.any(start.m_m))
-    if is_moving:
-        C = with_momentum(C, start, np)
-        if counts[counts > 0].min() < 2 * K + M:
-            raise ValueError(
-                f"A start with momentum needs 2K + M = {2 * K + M} directions in each band of the "
-                "inputs; raise dim."
-            )
-    coordinates = factor(np.asarray(C + C.mT, float) / 2)
-
-    def oriented(random: np.random.Generator, band: Any) -> np.ndarray:
-        basis, triangle = np.linalg.qr(random.normal(size=(counts[band], C.shape[-1])))
-        return coordinates[band] @ (basis * np.sign(triangle.diagonal())).T
-
-    def one(seed: list[int]) -> Weights:
-        random = np.random.default_rng(seed)
-        own = start.extra | fixed
-        vectors = np.hstack([oriented(random, band) for band in np.flatnonzero(counts)])
-        student, teacher, m = cast(Any, np.split(vectors / fixed.get("_input_std", 1), [K, K + M]))
-        if scenario._has_momentum:
-            own[MOMENTUM_WEIGHTS] = m if is_moving else np.zeros_like(student)
-        if scenario.spherical:
-            own["_length"] = np.linalg.norm(student, axis=1, keepdims=True)
-        weights = Weights(student, start.v, teacher, own, start.bias)
-        return dataclasses.replace(weights, extra=own | gathered(terms, "init_weights", weights))
-
-    return jax.tree.map(lambda *runs: jnp.asarray(np.stack(runs), dtype()), *map(one, seeds))

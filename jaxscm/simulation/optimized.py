@@ -13,7 +13,7 @@ PerWeight = Float[Array, "K dim"]
 
 
 def step_of(
-    optimizer: Optimizer, gradient: PerWeight, memory: dict[str, Array]
+    optimizer: Optimizer, gradient: PerWeight, memory: dict[str, Array], dim: int
 ) -> tuple[PerWeight, dict[str, PerWeight]]:
     """The change of the weights over η/d, and the changes of m and V.
 
@@ -24,7 +24,7 @@ def step_of(
 
     def change(mean: PerWeight, newest: PerWeight, time: Scalar) -> PerWeight:
         # An average cannot be shorter than one example.
-        return (newest - mean) / jnp.maximum(time * gradient.shape[1], 1)
+        return (newest - mean) / jnp.maximum(time * dim, 1)
 
     changes = {}
     momentum = gradient

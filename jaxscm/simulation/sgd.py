@@ -1,6 +1,7 @@
 """Training and testing one run. The n-th example depends on the key and on n alone."""
 
 import dataclasses
+import functools
 import math
 import zlib
 from collections.abc import Callable
@@ -19,53 +20,83 @@ from jaxscm.model.terms import Example, Weights, applied
 from jaxscm.results.result import SimulationSettings
 from jaxscm.rules.rule import Rule, class_of
 from jaxscm.simulation.optimized import step_of
+from jaxscm.simulation.spaces import BLOCK, Space, block_size
 
-# Examples are drawn in blocks of about this many numbers, which stay in the cache.
-_BLOCK = 2**15
 _EXAMPLES_FOR_SQUARE = 2**16
 
 
 class Training(NamedTuple):
     """All that the compiled program depends on, beside shapes."""
 
-    settings: SimulationSettings
     terms: tuple[str, ...]  # Those that are switched on.
     digest: str = ""  # Of a user's code. See `model/term_checks.py`.
 
 
+class _Block(NamedTuple):
+    """The random numbers of some examples, which are along the first axis."""
+
+    inputs: Float[Array, "examples axes"]
+    clouds: Cloud
+    noise: dict[str, Float[Array, " examples"]]  # For each term.
+
+
 def train(
-    training: Training, scenario: Scenario, span: tuple, weights: Weights, key: PRNGKeyArray
+    training: Training,
+    space: Space,
+    scenario: Scenario,
+    span: tuple,
+    weights: Weights,
+    key: PRNGKeyArray,
 ) -> Weights:
     """`span` holds the time of example 0, the first example to learn, and the one to stop at."""
     alpha0, first, last = span
-    dim = training.settings.dim
-    size = max(1, min(_BLOCK // dim, 256))
-    everyone = jnp.ones_like(weights.v)
+    size = block_size(weights.student.shape[1])
+    steps = space.for_many_runs(functools.partial(_steps, training))
 
-    def block(index: Array, weights: Weights) -> Weights:
+    def learn_block(index: Array, weights: Weights) -> Weights:
         def stream(number: int) -> PRNGKeyArray:
             return jax.random.fold_in(jax.random.fold_in(key, index), number)
 
-        inputs = INPUTS[training.settings.inputs](stream(0), (size, dim))
-        inputs *= weights.extra.get("_input_std", 1)
+        inputs = space.inputs(stream(0)) * weights.extra.get("_input_std", 1)
         clouds = scenario._inputs._drawn_clouds(stream(1), size)
         # Each term's random numbers follow from its name, so another term does not change them.
         keys = {name: stream(zlib.crc32(name.encode()) >> 1) for name in training.terms}
         noise = {name: gaussian(keys[name], (size,)) for name in keys}
+        times = alpha0 + (index * size + jnp.arange(size) + 0.5) / space.dim
+        ends = [jnp.clip(n - index * size, 0, size) for n in (first, last)]
+        return steps(
+            space, scenario, times, ends, weights, _Block(inputs, clouds, noise), keys, key
+        )
 
-        def learn(n: Array, weights: Weights) -> Weights:
-            alpha = alpha0 + (index * size + n + 0.5) / dim
-            now = scenario._at(alpha)
-            cloud = jax.tree.map(lambda x: x[n], clouds)
-            xi = cloud.inputs(inputs[n], weights.teacher)
-            label = _clean(scenario, cloud, full_dot(weights.teacher, xi))
-            example = Example(now, weights, alpha, now.eta, xi, label, everyone, label, key)
-            return _step(example, {x: (noise[x][n], jax.random.fold_in(keys[x], n)) for x in keys})
+    return jax.lax.fori_loop(first // size, -(-last // size), learn_block, weights)
 
-        begin, end = (jnp.clip(n - index * size, 0, size) for n in (first, last))
-        return jax.lax.fori_loop(begin, end, learn, weights)
 
-    return jax.lax.fori_loop(first // size, -(-last // size), block, weights)
+def _steps(
+    training: Training,
+    space: Space,
+    scenario: Scenario,
+    times: Float[Array, " examples"],
+    ends: list[Array],
+    weights: Weights,
+    block: _Block,
+    keys: dict[str, PRNGKeyArray],
+    key: PRNGKeyArray,
+) -> Weights:
+    """Learns the examples between the two `ends` of a block."""
+
+    def learn(n: Array, weights: Weights) -> Weights:
+        inputs, cloud, noise = jax.tree.map(lambda x: x[n], block)
+        now = scenario._at(times[n])
+        xi = cloud.inputs(inputs, weights.teacher)
+        label = _clean(scenario, cloud, full_dot(weights.teacher, xi))
+        everyone = jnp.ones_like(weights.v)
+        example = Example(
+            now, weights, times[n], now.eta, xi, label, everyone, label, key, space.dim
+        )
+        draws = {x: (noise[x], jax.random.fold_in(keys[x], n)) for x in training.terms}
+        return space.settled(_step(example, draws))
+
+    return jax.lax.fori_loop(ends[0], ends[1], learn, weights)
 
 
 def _step(example: Example, draws: dict[str, tuple[Scalar, PRNGKeyArray]]) -> Weights:
@@ -94,12 +125,14 @@ def _descent(example: Example) -> dict[str, Array]:
     optimizer = example.scenario.optimizer
     if optimizer is None:
         return {"student": jnp.outer(rate * example.delta, example.xi)}
-    step, changes = step_of(optimizer, jnp.outer(example.delta, example.xi), example.weights.extra)
+    gradient = jnp.outer(example.delta, example.xi)
+    step, changes = step_of(optimizer, gradient, example.weights.extra, example.dim)
     return {"student": jnp.reshape(rate, (-1, 1)) * step, **changes}
 
 
 def test(
     training: Training,
+    settings: SimulationSettings,
     scenario: Scenario,
     vectors: Array,
     weights: Weights,
@@ -116,11 +149,12 @@ def test(
         errors = rule.error(output, batch.clean)
         return jnp.stack([errors, errors if rule.is_plain else rule.cost(output, batch.labels)])
 
-    return _mean(measures, training.settings, scenario, vectors, weights, key)
+    return _mean(measures, settings, scenario, vectors, weights, key)
 
 
 def mean_square(
     training: Training,
+    settings: SimulationSettings,
     scenario: Scenario,
     vectors: Array,
     weights: Weights,
@@ -139,7 +173,7 @@ def mean_square(
         delta = mask * rule.backward_weights(weights.v) * rule.slope(batch.x) * signal
         return jnp.sign(delta.T) ** 2 if rule.takes_sign else batch.clouds.scaled(delta.T**2)
 
-    settings = dataclasses.replace(training.settings, test_examples=_EXAMPLES_FOR_SQUARE)
+    settings = dataclasses.replace(settings, test_examples=_EXAMPLES_FOR_SQUARE)
     return _mean(squares, settings, scenario, vectors, weights, key)
 
 
@@ -161,7 +195,7 @@ def _mean(
 ) -> Float[Array, " n"]:
     K = len(weights.v)
     count = settings.test_examples
-    batches = math.ceil(count / max(1, 2 * _BLOCK // vectors.shape[1]))
+    batches = math.ceil(count / max(1, 2 * BLOCK // vectors.shape[1]))
     size = math.ceil(count / batches)
 
     def total(index: Array) -> Float[Array, " n"]:

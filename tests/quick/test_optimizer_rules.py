@@ -43,7 +43,7 @@ def test_each_step_is_that_of_optax(name):
     state = theirs.init(zeros)
     for gradient in np.random.default_rng(0).normal(size=(30, 2, DIM)):
         gradient[0, 0] = 0
-        step, changes = step_of(ours, -gradient, memory)
+        step, changes = step_of(ours, -gradient, memory, gradient.shape[1])
         memory = {key: x + changes.get(key, 0) for key, x in memory.items()}
         expected, state = theirs.update(gradient, state)
         np.testing.assert_allclose(ETA / DIM * step, expected, rtol=1e-10, atol=1e-15)
