@@ -54,10 +54,12 @@ from jaxscm.model.state import (
 )
 from jaxscm.results.dataset import to_dataset
 from jaxscm.results.files import load, save
+from jaxscm.results.fluctuations import Fluctuations
 from jaxscm.results.optimization import Optimization
 from jaxscm.results.result import Simulation
 from jaxscm.rules.losses import Loss
 from jaxscm.rules.optimizers import Optimizer
+from jaxscm.scatter.fluctuations import fluctuations
 from jaxscm.schedules import Schedule
 from jaxscm.simulation.simulate import simulate
 from jaxscm.sweeps.sweep import sweep
@@ -70,6 +72,7 @@ __all__ = [
     "Curve",
     "DerivativeWarning",
     "FixedPoint",
+    "Fluctuations",
     "FunctionalDerivative",
     "Loss",
     "Optimization",
@@ -93,6 +96,7 @@ __all__ = [
     "enable_disk_cache",
     "equilibrium",
     "fixed_point",
+    "fluctuations",
     "functional_derivative",
     "generalization_error",
     "graded_teacher",

@@ -21,7 +21,7 @@ RUNAWAY = 1e6
 class SolveError(RuntimeError):
     """A run diverged, ran out of steps or failed numerically, or no fixed point was found.
 
-    For a run, `curve` holds the `Curve` or `Simulation` so far.
+    For a run, `curve` holds the `Curve`, `Simulation` or `Fluctuations` so far.
     """
 
     def __init__(self, message: str, curve: Any = None) -> None:
@@ -91,6 +91,7 @@ class Status(enum.IntEnum):
     PENDING = 5  # A point that an unfinished sweep has yet to solve.
     NUMERICAL_FAILURE = 6  # A rate is NaN, or errors grew into overlaps that no vectors have.
     NO_DERIVATIVE = 7  # Of a slope only: at some times it does not exist, and is NaN.
+    TOO_SCATTERED = 8  # Of `fluctuations` only: the runs scatter too far for its approximation.
 
 
 # What happened, and the remedy. An eager call fills in the gaps.
@@ -104,6 +105,8 @@ _FAILURES = {
     Status.NUMERICAL_FAILURE: "The run failed numerically{where}: a rate is NaN, or errors have "
     "grown into overlaps that no real vectors have. Check that the activations are finite there, "
     "let the start tell its units apart, lower rtol",
+    Status.TOO_SCATTERED: "The runs scatter too far for the linear noise approximation{where}, so "
+    "the deviations are NaN from there on; use simulate(..., space='overlaps'), which is exact",
 }
 
 

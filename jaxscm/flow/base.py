@@ -87,6 +87,9 @@ class Flow(eqx.Module):
         def rates(y: Y) -> Y:
             return self.rates(t, y, None if slow is None else slow(self.saved(y)))
 
+        return self.jacobian_of(rates, t, y)
+
+    def jacobian_of(self, rates: Callable[[Y], Y], t: Scalar, y: Y) -> Jacobian:
         def product(direction: Y) -> Y:
             return jax.jvp(rates, [y], [direction])[1]
 

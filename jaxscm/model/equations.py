@@ -54,12 +54,12 @@ def in_each_cloud(
     """`function(fields, *arguments)`. The arguments and the result have a part for each cloud."""
 
     def of_cloud(cloud: Cloud, *own: Any) -> Tree:
-        return function(_fields(scenario, state, cloud), *own)
+        return function(fields_in(scenario, state, cloud), *own)
 
     return scenario._inputs._each_cloud(of_cloud, *arguments)
 
 
-def _fields(scenario: Scenario, state: State, cloud: Cloud) -> Fields:
+def fields_in(scenario: Scenario, state: State, cloud: Cloud) -> Fields:
     teacher = cloud.teacher_fields(symmetric(scenario.T), scenario.teacher_bias)
     return cloud.fields(state.Q, state.R, state.bias, teacher)
 
@@ -84,7 +84,7 @@ def derivatives(
         return _with_optimizer(now)
     if state.Q_bands is None or (spectrum := scenario._spectrum) is None:
         rates = _rates(now)
-        return _on_sphere(rates, state, rates.Q, state.Q) if scenario.spherical else rates
+        return on_sphere(rates, state, rates.Q, state.Q) if scenario.spherical else rates
 
     def of_band(band: Band) -> State:
         return _rates(_in_band(now, band))
@@ -95,7 +95,7 @@ def derivatives(
     rates = whole._with(Q_bands=moved.Q, R_bands=moved.R)
     if scenario.spherical:
         weights = bands.euclidean(spectrum, scenario.T, state, lengths_of or state)
-        rates = _on_sphere(rates, state, of_band(weights).Q, weights.Q)
+        rates = on_sphere(rates, state, of_band(weights).Q, weights.Q)
     assert rates.Q_bands is not None and rates.R_bands is not None
     return rates._with(Q=rates.Q_bands.sum(axis=0), R=rates.R_bands.sum(axis=0))
 
@@ -118,7 +118,7 @@ def _with_optimizer(now: Context) -> State:
         own = state._with(**overlaps, Q_bands=None, R_bands=None)
         band = dataclasses.replace(now, state=own, noise_gain=None)  # N has the label noise.
         rates = with_terms(optimized.band_rates(band, directions), band)
-        return _on_sphere(rates, own, rates.Q, own.Q) if scenario.spherical else rates
+        return on_sphere(rates, own, rates.Q, own.Q) if scenario.spherical else rates
 
     spectrum = scenario._spectrum
     if spectrum is None:
@@ -161,9 +161,7 @@ def _in_band(now: Context, band: Band) -> Context:
     )
 
 
-def _on_sphere(
-    rates: State, state: State, dq: Float[Array, "K K"], q: Float[Array, "K K"]
-) -> State:
+def on_sphere(rates: State, state: State, dq: Float[Array, "K K"], q: Float[Array, "K K"]) -> State:
     """Takes away the rate μ_i at which each unit's length √q_ii would grow."""
     growth = (diagonal(dq) / (2 * diagonal(q)))[:, None]
     Q, R = ("Q", "R") if rates.Q_bands is None else ("Q_bands", "R_bands")
@@ -208,7 +206,7 @@ def _drive(present: Scenario, averages: RuleAverages, state: State, excess: Exce
     rule = present._rule()
 
     def of_cloud(cloud: Cloud, averages: RuleAverages, excess: Excess) -> Drive:
-        drive = averages.drive(rule, _fields(present, state, cloud), state.v, excess)
+        drive = averages.drive(rule, fields_in(present, state, cloud), state.v, excess)
         shift = cloud.shift(jnp.vstack([state.R, symmetric(present.T)]))
         if shift is not None and drive.delta is not None:
             drive = drive._replace(delta_z=drive.delta_z + jnp.outer(drive.delta, shift))

@@ -5,6 +5,7 @@ normal coordinates e = W z, J = ⟨δ eᵀ⟩ W.
 """
 
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jaxscm.inputs.base import Fields, TeacherFields
 from jaxscm.rules.bends import Bends
 from jaxscm.rules.classes import ClusterClasses, TeacherClasses
 from jaxscm.rules.labels import Labels, RealLabels, turns_of, weighted_sum
-from jaxscm.rules.nodes import Block, PerNode, Quadrature, quickly
+from jaxscm.rules.nodes import Block, PerNode, Quadrature, Sums, quickly
 from jaxscm.rules.plan import Integrand, LinePlan
 from jaxscm.rules.residuals import OfOutputAndLabel
 from jaxscm.rules.rule import Drive, PerUnit, Rule, RuleAverages
@@ -40,7 +41,7 @@ class LineAverages(RuleAverages):
         if plan.learning is not None and not callable(rule.noise_std):
             self.noisy = _labels(plan.learning, rule, teacher, scheme)
 
-    def _for_learning(self, rule: Rule, fields: Fields, v: PerUnit) -> Quadrature:
+    def for_learning(self, rule: Rule, fields: Fields, v: PerUnit) -> Quadrature:
         scheme = self.scheme
         labels = self.noisy or _labels(scheme.lines.learning, rule, fields.teacher, scheme)
         return Quadrature.of(rule, labels, self.bends, fields, v, scheme.resolution, self.turns)
@@ -48,17 +49,14 @@ class LineAverages(RuleAverages):
     def drive(self, rule: Rule, fields: Fields, v: PerUnit, slow: Array | None) -> Drive:
         f = rule.backward_weights(v)
         if rule.dropout is None:
-            return _drive(self._for_learning(rule, fields, v), f)
+            return _drive(self.for_learning(rule, fields, v), f)
 
         # The loss is not linear in the masks, so each has an average of its own.
-        def masked(is_on: PerUnit) -> Drive:
-            mask = is_on / (1 - rule.dropout)
-            chance = jnp.prod(jnp.where(is_on, 1 - rule.dropout, rule.dropout))
-            found = _drive(self._for_learning(rule, fields, mask * v), mask * f)
-            return jax.tree.map(lambda x: chance * x, found._replace(hidden=mask * found.hidden))
+        def masked(mask: PerUnit) -> Drive:
+            found = _drive(self.for_learning(rule, fields, mask * v), mask * f)
+            return found._replace(hidden=mask * found.hidden)
 
-        patterns = jnp.array([*itertools.product([0.0, 1.0], repeat=len(v))])
-        return jax.tree.map(lambda x: x.sum(axis=0), looped_vmap(masked)(patterns))
+        return over_masks(masked, rule.dropout, len(v))
 
     def eps_g(self, rule: Rule, fields: Fields, v: PerUnit) -> Scalar:
         rule = rule._replace(noise_std=0.0, label_flip=None)
@@ -67,7 +65,18 @@ class LineAverages(RuleAverages):
         return _mean(nodes, rule.error)
 
     def loss(self, rule: Rule, fields: Fields, v: PerUnit) -> Scalar:
-        return _mean(self._for_learning(rule, fields, v), rule.cost)
+        return _mean(self.for_learning(rule, fields, v), rule.cost)
+
+
+def over_masks(function: Callable[[PerUnit], Sums], dropout: Scalar, K: int) -> Sums:
+    """Its mean over all of dropout's masks."""
+
+    def weighted(is_on: PerUnit) -> Sums:
+        chance = jnp.prod(jnp.where(is_on, 1 - dropout, dropout))
+        return jax.tree.map(lambda x: chance * x, function(is_on / (1 - dropout)))
+
+    patterns = jnp.array([*itertools.product([0.0, 1.0], repeat=K)])
+    return jax.tree.map(lambda x: x.sum(axis=0), looped_vmap(weighted)(patterns))
 
 
 def _labels(integrand: Integrand, rule: Rule, teacher: TeacherFields, scheme: Scheme) -> Labels:
@@ -94,7 +103,7 @@ def _drive(nodes: Quadrature, f: PerUnit) -> Drive:
         return followed(rule.signal(output, label))
 
     def sums(block: Block) -> tuple[Array, ...]:
-        labels, _, pulls = block.outcomes
+        labels, _, pulls, _ = block.outcomes
         slopes = rule.backward._value_and_slope(block.x)[1]
         mean = block.weighted(rule.signal)
         push = block.weighted(signal) if rule.takes_sign else mean

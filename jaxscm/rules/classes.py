@@ -121,8 +121,9 @@ class TeacherClasses(_Classes):
         rises = own.rises[:, None]
         plus = _flipped(rule, own.first + weighted_sum(rises, normal_cdf(margins)))
         pull = _kept(rule) * weighted_sum(rises, normal_density(margins))
-        labels = self.values(rule, fields, variables)
-        return Outcomes(labels, jnp.stack([plus, 1 - plus]), jnp.stack([pull, -pull]))
+        square = plus - _kept(rule) * weighted_sum(rises, margins * normal_density(margins))
+        moments = [plus, 1 - plus], [pull, -pull], [square, 1 - square]
+        return Outcomes(self.values(rule, fields, variables), *map(jnp.stack, moments))
 
 
 def _of_linear_form(

@@ -51,6 +51,7 @@ class Outcomes(NamedTuple):
     labels: Array
     chances: Array
     pulls: Array | None = None  # The mean of ν times the indicator of each value.
+    squares: Array | None = None  # The same of ν².
 
 
 class Labels(eqx.Module):

@@ -48,7 +48,7 @@ class Block(NamedTuple):
 
     def weighted(self, function: OfOutputAndLabel) -> PerNode:
         """The nodes' weights times its mean over the label."""
-        labels, chances, _ = self.outcomes
+        labels, chances, *_ = self.outcomes
         if self.noise is not None:
             return self.weights * self.noise.mean(function, labels[0] - self.output)
         return self.weights * weighted_sum(chances, function(self.output, labels))

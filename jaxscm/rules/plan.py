@@ -37,6 +37,7 @@ class Integrand:
     has_sectors: bool = False  # Whether `averages/sectors.py` places all of its nodes.
     is_even: bool = False  # Whether it stays the same when all fields change their signs.
     crowding: float = 1  # As in `Ruling`.
+    gives_slopes: bool = True  # Whether J is taken from it.
 
     @property
     def dim(self) -> int:
@@ -106,7 +107,8 @@ class Integrand:
 
         With a single coordinate across the lines, the nodes are symmetric and do not.
         """
-        return np.full(count, 16 * epsilon() if self.dim <= 2 else epsilon() ** (2 / 3))
+        may_be_narrow = self.dim <= 2 or not self.gives_slopes
+        return np.full(count, 16 * epsilon() if may_be_narrow else epsilon() ** (2 / 3))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from jaxscm.rules.rule import Rule
 from jaxscm.rules.symmetry import is_symmetric
 
 _ROUNDING_NOISE = 0.15  # From here on, noise leaves no bend that a lattice would notice.
+_CROWDING_FOR_PUSHES = 1 / 4
 _MOST_TURNS = 7
 _WIDEST_TURN = 10
 _POINTS = np.sinh(np.linspace(-7, 7, 4096))  # At which an activation is looked at.
@@ -54,6 +55,26 @@ class Planner(NamedTuple):
         testing = self._matched(self._testing(), learning)
         return LinePlan(learning, testing, bends, digest, self._sign_changes())
 
+    def for_pushes(self) -> LinePlan:
+        """For `pushes.py`. Its high powers of ψ have no closed forms, and need only two digits."""
+        digest = checked_loss(self.rule.loss)
+        bends, has_jump = survey(self.rule.loss, digest)
+        found = self._integrand(self._has_noise, bool(bends))
+        is_even = self._is_even(found, digest)
+        found = replace(found, has_sharp_bends=has_jump, is_even=is_even, gives_slopes=False)
+        if found.ruling(USUAL_RESOLUTION).is_sparse:
+            found = replace(found, crowding=_CROWDING_FOR_PUSHES)
+        return LinePlan(found, found, bends, digest)
+
+    @property
+    def _has_noise(self) -> bool:
+        return "noise_std" in self.varied or not _is_zero(self.rule.noise_std)
+
+    def _is_even(self, integrand: Integrand, digest: str) -> bool:
+        # On a flat piece the output may tie with a level, and a tie is broken towards one side.
+        may_be_even = not (self.has_biases or self.inputs._shape_of_clouds or integrand.has_kinks)
+        return may_be_even and is_symmetric(self.rule, digest, self.varied)
+
     def _is_known(self, field: str) -> bool:
         return not (field in self.varied or is_traced(getattr(self.rule, field)))
 
@@ -81,9 +102,8 @@ class Planner(NamedTuple):
             is_fixed = not digest or self._is_known("loss")
             return form_of(rule.bending, digest, bends) if is_fixed else Form()
 
-        has_noise = "noise_std" in self.varied or not _is_zero(rule.noise_std)
         turns = self._sign_changes()
-        found = self._integrand(has_noise and not rule.is_plain, bool(bends), turns)
+        found = self._integrand(self._has_noise and not rule.is_plain, bool(bends), turns)
         found = replace(found, has_sharp_bends=has_jump)
         may_smooth = found.is_noisy and bends and not (rule.classify or found.is_linear)
         if may_smooth and form().has_parabolas:
@@ -94,9 +114,7 @@ class Planner(NamedTuple):
             found = folded if folded.has_vertices else found
         if self._is_linear_in_sectors(found) and form().is_of_residual:
             found = replace(found, has_sectors=True)
-        # On a flat piece the output may tie with a level, and a tie is broken towards one side.
-        may_be_even = not (self.has_biases or self.inputs._shape_of_clouds or found.has_kinks)
-        return replace(found, is_even=may_be_even and is_symmetric(rule, digest, self.varied))
+        return replace(found, is_even=self._is_even(found, digest))
 
     def _testing(self) -> Integrand:
         found = self._integrand(False, self.rule.classify)

@@ -22,7 +22,10 @@ LAYERS = [
     ["curves"],
     ["results"],
     ["objectives"],
-    ["analysis", "simulation", "design", "sweeps", "equilibrium", "saad_solla", "trainable"],
+    [
+        *("analysis", "simulation", "scatter", "design", "sweeps", "equilibrium"),
+        *("saad_solla", "trainable"),
+    ],
     ["plot", "comparison"],
     ["__init__"],
     ["cli"],
