@@ -51,11 +51,11 @@ def with_lanes_last(function: Callable[..., Any]) -> Callable[..., Any]:
         first = jax.tree.map(lambda x, flag: x[0] if flag else x, list(arguments), are_batched)
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*first)
         inputs = [
-            _Value(_stored(jnp.moveaxis(x, 0, -1)), True) if flag else _Value(x)
+            _Value(stored(jnp.moveaxis(x, 0, -1)), True) if flag else _Value(x)
             for x, flag in given
         ]
         results = [
-            jnp.moveaxis(_stored(_spread(x, lanes)), -1, 0) for x in _run(program, inputs, lanes)
+            jnp.moveaxis(stored(_spread(x, lanes)), -1, 0) for x in _run(program, inputs, lanes)
         ]
         all_batched = jax.tree.map(lambda _: True, shapes)
         return jax.tree.unflatten(jax.tree.structure(shapes), results), all_batched
@@ -63,15 +63,19 @@ def with_lanes_last(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _stored(x: Array) -> Array:
+@jax.custom_jvp
+def stored(x: Array) -> Array:
     """x itself, by way of a loop that never runs.
 
-    XLA would merge a transposition into the arithmetic beside it, which then runs one number at a
-    time. It ignores a barrier in that, but merges nothing across a loop.
+    XLA would merge a transposition or a concatenation with the arithmetic beside it, which then
+    runs one number at a time. It ignores a barrier in that, but merges nothing across a loop.
     """
     if not (tracing.is_float(x) and x.ndim > 1 and x.size):
         return x
     return jax.lax.while_loop(lambda x: x.ravel()[0] < -jnp.inf, jnp.negative, x)
+
+
+stored.defjvps(lambda change, *_: change)
 
 
 def _run(program: Any, inputs: list[_Value], lanes: int) -> list[_Value]:

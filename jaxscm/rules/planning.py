@@ -25,7 +25,6 @@ from jaxscm.rules.rule import Rule
 from jaxscm.rules.symmetry import is_symmetric
 
 _ROUNDING_NOISE = 0.15  # From here on, noise leaves no bend that a lattice would notice.
-_CROWDING_FOR_PUSHES = 1 / 4
 _MOST_TURNS = 7
 _WIDEST_TURN = 10
 _POINTS = np.sinh(np.linspace(-7, 7, 4096))  # At which an activation is looked at.
@@ -62,8 +61,9 @@ class Planner(NamedTuple):
         found = self._integrand(self._has_noise, bool(bends))
         is_even = self._is_even(found, digest)
         found = replace(found, has_sharp_bends=has_jump, is_even=is_even, gives_slopes=False)
-        if found.ruling(USUAL_RESOLUTION).is_sparse:
-            found = replace(found, crowding=_CROWDING_FOR_PUSHES)
+        if not found.ruling(USUAL_RESOLUTION).has_lines:
+            # Points are cheap beside a second try, and the tails of δ⁴ need many.
+            found = replace(found, crowding=2 if found.dim <= 5 else 16)
         return LinePlan(found, found, bends, digest)
 
     @property

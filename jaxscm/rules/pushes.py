@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxscm._core.lanes import stored
 from jaxscm._core.precision import full_dot
 from jaxscm.averages.quartic.base import symmetric_from_upper
 from jaxscm.inputs.base import Fields
@@ -61,7 +62,7 @@ def pushes(averages: LineAverages, rule: Rule, fields: Fields, v: PerUnit, mask:
 
 def _sums(nodes: Quadrature, gain: PerUnit, mask: PerUnit, block: Block) -> Float[Array, "n n"]:
     """Of the products of (1, push) with itself."""
-    slopes = gain[:, None, None] * nodes.rule.backward._value_and_slope(block.x)[1]
+    slopes = stored(gain[:, None, None] * nodes.rule.backward._value_and_slope(block.x)[1])
     u = jnp.broadcast_to(block.u, block.output.shape)
     e = jnp.vstack([u[None], jnp.broadcast_to(block.omega[:, None], (len(block.omega), *u.shape))])
     with_e = (e[:, None] * slopes).reshape(-1, *u.shape)
@@ -73,11 +74,11 @@ def _sums(nodes: Quadrature, gain: PerUnit, mask: PerUnit, block: Block) -> Floa
         _Factors(slopes[i] * slopes[k], 2),
     ]
     labels, *by_degree = block.outcomes
-    signals = nodes.rule.signal(block.output, labels)
+    signals = stored(nodes.rule.signal(block.output, labels))
 
     @functools.cache
     def weights(power: int, degree: int) -> PerNode:
-        return block.weights * weighted_sum(by_degree[degree], signals**power)
+        return stored(block.weights * weighted_sum(by_degree[degree], signals**power))
 
     @functools.cache
     def between(first: int, second: int) -> Array:

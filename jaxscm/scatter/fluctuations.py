@@ -19,7 +19,7 @@ from jaxscm._core.errors import (
 )
 from jaxscm._core.inputs import Numbers
 from jaxscm._core.modules import assemble
-from jaxscm._core.precision import by_precision, dtype
+from jaxscm._core.precision import dtype
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import Progress, waiting
 from jaxscm.curves.curve import Curve
@@ -36,6 +36,7 @@ from jaxscm.solver.options import MAX_STEPS, Job, Stepping
 PROMISE = 0.01
 # Where the runs' mean has moved by this part of their standard deviation, that is off by a tenth.
 MOST_DISTORTION = 0.4
+_TOLERANCE = 1e-4  # Of each step.
 _HOPELESS = 0.3  # No lattice that we can afford would mend such an error.
 
 
@@ -84,8 +85,7 @@ def fluctuations(
         shown.note = "the curve"
         curve = solved(scenario, start, alpha, options, throw=throw, progress=False)[0]
         flow = first_flow(curve, jnp.asarray(dim, dtype()), resolution)
-        rtol = by_precision(float64=1e-5, float32=1e-4)
-        stepping = Stepping(rtol, rtol, max_steps, adjoint=adjoint)
+        stepping = Stepping(_TOLERANCE, _TOLERANCE, max_steps, adjoint=adjoint)
         while True:
             reading, status = _followed(flow, curve, stepping, shown)
             errors = inputs.concrete(jnp.where(status <= Status.INACCURATE, reading.error, 0))
