@@ -51,8 +51,7 @@ def with_lanes_last(function: Callable[..., Any]) -> Callable[..., Any]:
         first = jax.tree.map(lambda x, flag: x[0] if flag else x, list(arguments), are_batched)
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*first)
         inputs = [
-            _Value(stored(jnp.moveaxis(x, 0, -1)), True) if flag else _Value(x)
-            for x, flag in given
+            _Value(stored(jnp.moveaxis(x, 0, -1)), True) if flag else _Value(x) for x, flag in given
         ]
         results = [
             jnp.moveaxis(stored(_spread(x, lanes)), -1, 0) for x in _run(program, inputs, lanes)

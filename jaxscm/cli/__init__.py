@@ -13,15 +13,17 @@ from jaxscm._core.errors import SolveError
 from jaxscm._version import __version__
 from jaxscm.cli.activations import activations
 from jaxscm.cli.advice import for_the_command_line
-from jaxscm.cli.curves import examples, simulate, solve
+from jaxscm.cli.curves import examples, solve
 from jaxscm.cli.equilibrium import equilibrium
 from jaxscm.cli.reproduce import reproduce
+from jaxscm.cli.runs import fluctuations, simulate
 from jaxscm.cli.sweep import sweep
 
+_COMMANDS = solve, sweep, simulate, fluctuations, equilibrium, examples, reproduce, activations
 _INTERRUPTED = 130  # What Typer returns after Ctrl-C.
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (solve, sweep, simulate, equilibrium, examples, reproduce, activations):
+for command in _COMMANDS:
     app.command()(command)
 
 # Typer bundles or imports Click, depending on its version, and exports only this subclass.

@@ -28,6 +28,11 @@ _TRANSLATIONS = {
     r", or open this one with jaxscm\.load": "",
     r", or a start with alpha=0": "",
     r"`(store|keep|target|until|resolution|wrt)`": r"--\1",
+    r"simulate\(\.\.\., space='overlaps'\)": "`jaxscm simulate --space overlaps`",
+    r"space='(overlaps|weights)'": r"--space \1",
+    r"inputs='binary'": "--inputs binary",
+    r"; use simulate\.": "; use `jaxscm simulate`.",
+    r"small_eta=True; leave it out": "small_eta; pass --no-small-eta",
     r"raise max_steps": "raise --max-steps",
 }
 

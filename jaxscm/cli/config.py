@@ -22,7 +22,7 @@ SECTIONS = {
     "scenario": (*(name for name in FIELDS if name not in _START), "M"),
     "start": (*(name for name in FIELDS if name in _START), "K", "seed", "overlap", "dim", "norm"),
     "solve": ("alpha", "alpha_max", "points", "until", *TYPED),
-    "simulate": ("dim", "runs", "seed", "inputs", "test_examples"),
+    "simulate": ("dim", "runs", "space", "seed", "own_starts", "inputs", "test_examples"),
     "sweep": ("keep", "wrt", "target", "chunk_size"),
 }
 _HOME = {key: section for section, keys in reversed(SECTIONS.items()) for key in keys}

@@ -104,17 +104,21 @@ def given(settings: dict[str, Any]) -> config.Config:
 
 
 def check_outputs(
-    file: Path | None, out: Path | None, plot: Path | None, settings: config.Config
+    file: Path | None,
+    out: Path | None,
+    plot: Path | None,
+    settings: config.Config,
+    *tables: Path | None,
 ) -> None:
-    """Before the work is done, not after."""
+    """Before the work is done, not after. `tables` are saved like `out`."""
     if plot is not None:
         output.check_format(plot)
-    paths = [writable(path) for path in (out, plot) if path is not None]
+    paths = [writable(path) for path in (out, plot, *tables) if path is not None]
     read = {real_path(x) for x in [file, *_files_in(settings)] if x is not None}
     if len(set(paths)) < len(paths) or read & set(paths):
-        raise ValueError("The input, --out and --plot must be different files; rename one.")
-    if out is not None:
-        check_destination(out)
+        raise ValueError("The input and all outputs must be different files; rename one.")
+    for path in filter(None, (out, *tables)):
+        check_destination(path)
 
 
 def _files_in(value: object) -> Iterator[str]:

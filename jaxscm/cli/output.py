@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxscm
 from jaxscm._core.inputs import show
+from jaxscm.plot.labels import Drawn
 from jaxscm.results.atomic import replacing
 from jaxscm.results.result import Result
 
@@ -25,6 +26,10 @@ def scenario_line(result: Result) -> str:
     if scenario.classify or type(scenario.loss) is not jaxscm.losses.squared:
         line += f", {scenario.loss!r} loss"
     return line if scenario.optimizer is None else f"{line}, {scenario.optimizer!r}"
+
+
+def measures(result: Result) -> list[str]:
+    return ["eps_g"] if result.scenario._rule().is_plain else ["eps_g", "loss"]
 
 
 def first_and_last(result: Result, eps_g: np.ndarray, spread: np.ndarray | None = None) -> str:
@@ -57,7 +62,7 @@ def save(path: Path | None, result: Any) -> None:
         print_lines({"saved": str(path)})
 
 
-def draw(path: Path | None, results: list[Result]) -> None:
+def draw(path: Path | None, results: list[Drawn]) -> None:
     if path is not None:
         figure, axes = panels(3)
         jaxscm.plot.overview(results, ax=axes)

@@ -76,7 +76,7 @@ def build(config: Config) -> Problem:
             raise ValueError(f"alpha_max must be above 0, got {end:g}.")
         points = as_count("points", 401 if points is None else points, MAX_TIMES, 2)
         alpha = np.linspace(0, end, points)
-    return Problem(scenario, _start(config, scenario), alpha, options)
+    return Problem(scenario, start_of(config, scenario), alpha, options)
 
 
 def _pick(config: Config, *keys: str) -> Config:
@@ -177,7 +177,7 @@ def _called(text: str, kind: str, makers: Mapping[str, Any], unreadable: str) ->
     return parsed(kind, text, makers)
 
 
-def _start(config: Config, scenario: Scenario) -> State:
+def start_of(config: Config, scenario: Scenario) -> State:
     if "Q" in config and "R" in config:
         start = State(config["Q"], config["R"])
         if len(start.Q) != config.get("K", len(start.Q)):

@@ -64,9 +64,7 @@ class NetworkFlow(Flow):
     formulas: Activations  # Likewise. The activations before `begun` has made tables of any.
 
     @classmethod
-    def of(
-        cls, scenario: Scenario, start: State, scheme: Scheme, coordinates: Coordinates
-    ) -> "NetworkFlow":
+    def of(cls, scenario: Scenario, start: State, scheme: Scheme, coordinates: Coordinates) -> Self:
         """From a problem that has been checked."""
         given = {"scenario": scenario, "start": start, "scheme": scheme, "coordinates": coordinates}
         return assemble(cls, **dict.fromkeys(cls.__dataclass_fields__) | given)

@@ -9,11 +9,10 @@ gradient that a vector takes, the overlap of the vectors i and k in that band is
 its mean at given e and of a Gaussian rest, which needs no nodes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
@@ -51,8 +50,11 @@ def averages_for(scenario: Scenario, scheme: Scheme) -> LineAverages:
     return scenario._inputs._each_cloud(of_cloud)
 
 
-def kick(present: Scenario, state: State, impulse: Impulse) -> State:
-    """Without what is the same for every example, such as weight decay."""
+def kick(present: Any, state: State, impulse: Impulse) -> State:
+    """Without what is the same for every example, such as weight decay.
+
+    `present` is the scenario with a number for each schedule.
+    """
     K, M = state.R.shape
     eigenvalues, variances = _bands(present)
     h = eigenvalues * impulse.delta_z.swapaxes(0, 1)
@@ -124,7 +126,7 @@ def impulse_covariance(present: Scenario, averages: LineAverages, state: State) 
 def _rest(G: Float[Array, "bands n n"], with_e: Float[Array, "bands n E"]) -> Matrix:
     """The covariance of all z^c at given e. Those of two bands are independent until then."""
     bands, vectors, _ = G.shape
-    apart = np.eye(bands)[:, None, :, None] * G[:, :, None]
+    apart = jnp.eye(bands)[:, None, :, None] * G[:, :, None]
     known = with_e.reshape(bands * vectors, -1)
     return apart.reshape(len(known), -1) - full_dot(known, known.T)
 

@@ -37,7 +37,7 @@ class Measures(NamedTuple):
         scenario = scenario._with(optimizer=None, dropout=OFF, surrogate=None, small_eta=True)
         averages = [(_eps_g, as_request(scenario, state, None, None, None, for_rates=False))]
         if not scenario._rule().is_plain:
-            is_wide = count_fields(scenario._inputs, state.R.shape) > MAX_FIELDS
+            is_wide = count_fields(scenario._inputs, (len(state.Q), len(scenario.T))) > MAX_FIELDS
             method = Lattice(_WIDE_TOLERANCE) if is_wide else None
             averages.append((_loss, as_request(scenario, state, None, method, None)))
         return cls(scenario, averages)

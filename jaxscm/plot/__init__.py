@@ -2,6 +2,7 @@
 
 A plot of curves takes one result, a list of them, a batch from `jax.vmap`, a dict from labels to
 results, or a sweep. A simulation is drawn as its runs' mean, in a band of one standard deviation.
+`Fluctuations` are drawn as their curve in the predicted band, and any runs then get error bars.
 Matplotlib is imported on first use, and its global settings are left alone.
 """
 

@@ -32,10 +32,12 @@ def learning_curve(
     """ε_g against α. Returns the axes, or an array of them if there are several panels.
 
     On the log scale, values below the rounding floor of (K+M)² · 1e-16 are left out. Yellow
-    triangles mark a curve that is inaccurate, and a cross where one has failed.
+    triangles mark a curve that is inaccurate, a cross where one has failed, and a white diamond
+    where a predicted band no longer holds.
 
     Args:
-        curves: a curve or a simulation; a list, a batch or a dict of them; or a sweep's Dataset.
+        curves: a curve, its fluctuations or a simulation; a list, a batch or a dict of them; or a
+            sweep's Dataset.
         ax: the axes to draw on, one for each panel.
         hue, col, band: the dimensions of a sweep that become colours, panels, and a band from the
             least to the largest value around the median. By default "seed" is the band, and the
@@ -154,9 +156,9 @@ def _errors(
         [drawn] = ax.plot(trace.alpha[shown], line[shown], **look | colour | style)
         if edges:
             # A log scale cannot show a band that reaches zero, so there it ends at the best run.
-            lower = np.where(edges[0] > 0, edges[0], trace.values.min(axis=0))
+            lower = np.where(edges[0] <= 0, trace.values.min(axis=0), edges[0])
             lower = np.maximum(lower, trace.floor) if log else lower
-            _band(ax, trace.alpha, lower, np.maximum(edges[1], lower), drawn.get_color())
+            _spread(ax, panel, trace, lower, np.maximum(edges[1], lower), drawn.get_color())
     ax.set_yscale("log" if log else "linear")
     if log:
         traces = [x._replace(values=np.maximum(x.values, x.floor)) for x in traces]
@@ -186,7 +188,7 @@ def mark_flaws(ax: Axes, traces: list[Trace]) -> list[Any]:
     """Triangles along a run that is inaccurate, and a cross where one failed. Returns the keys."""
     places: dict[Status, list[tuple[float, float]]] = {}
     for trace in traces:
-        for values, status in zip(trace.values, map(Status, trace.status.tolist()), strict=True):
+        for values, status in trace.outcomes():
             if status != Status.SUCCESS:
                 reached, flat = _reached(values), values.reshape(len(values), -1)
                 few: Any = (
@@ -198,8 +200,17 @@ def mark_flaws(ax: Axes, traces: list[Trace]) -> list[Any]:
     return [ax.plot(*np.transpose(at), **flaw_marker(status))[0] for status, at in places.items()]
 
 
-def _band(ax: Axes, alpha: Any, lower: np.ndarray, upper: np.ndarray, colour: Any) -> None:
-    ax.fill_between(alpha, lower, upper, color=colour, alpha=0.2, linewidth=0)
+def _spread(
+    ax: Axes, panel: Panel, trace: Trace, lower: np.ndarray, upper: np.ndarray, colour: Any
+) -> None:
+    """The edges have the times last."""
+    edges = np.atleast_2d(np.broadcast_to(trace.alpha, lower.shape), lower, upper)
+    if panel.has_bars(trace):
+        times, lower, upper = (x[:, _marked(trace)].ravel() for x in edges)
+        ax.vlines(times, lower, upper, color=colour, linewidth=0.9)
+    else:
+        times, lower, upper = map(_with_gaps, edges)
+        ax.fill_between(times, lower, upper, color=colour, alpha=0.2, linewidth=0)
 
 
 def _overlaps(
@@ -218,8 +229,8 @@ def _overlaps(
             times = np.broadcast_to(trace.alpha, line.shape)
             ax.plot(_with_gaps(times[:, shown]), _with_gaps(line[:, shown]), **own | style)
             if edges:
-                lower, upper = map(_with_gaps, edges)
-                _band(ax, _with_gaps(times), lower, upper, (own | style)["color"])
+                lower, upper = edges
+                _spread(ax, panel, trace, lower, upper, (own | style)["color"])
     flaws = mark_flaws(ax, traces)
     _legends(ax, list(groups), panel if name_curves else Panel("", []), flaws * name_curves)
     return ax

@@ -11,29 +11,35 @@ from jaxscm.activations import Measured, Slope
 from jaxscm.activations.named import NamedActivation
 from jaxscm.curves.curve import Curve
 from jaxscm.model.fields import Field
+from jaxscm.results.fluctuations import Fluctuations
 from jaxscm.results.layout import FIELDS
 from jaxscm.results.result import Result, Simulation, require_single
 from jaxscm.schedules.named import NamedSchedule
 
-Results = Result | Sequence[Result] | Mapping[Any, Result]
-Labelled = list[tuple[str | None, Result]]
+Drawn = Result | Fluctuations
+Results = Drawn | Sequence[Drawn] | Mapping[Any, Drawn]
+Labelled = list[tuple[str | None, Drawn]]
 
 _LONGEST = 60
 _UNLABELLED = "student", "T", "small_eta", "teacher_v"
+
+
+def without_band(drawn: Drawn) -> Result:
+    return drawn.curve if isinstance(drawn, Fluctuations) else drawn
 
 
 def with_labels(results: Results) -> Labelled:
     """Results without labels are named after whatever differs between them."""
     if isinstance(results, Mapping):
         listed = list(results.values())
-    elif isinstance(results, Curve) and results.eps_g.ndim == 2:
-        listed = [jax.tree.map(operator.itemgetter(n), results) for n in range(len(results.eps_g))]
+    elif isinstance(results, Curve | Fluctuations) and without_band(results).eps_g.ndim == 2:
+        listed = [jax.tree.map(operator.itemgetter(n), results) for n in range(len(results.status))]
     else:
         listed = list(results) if isinstance(results, Sequence) else [results]
     if not listed:
         raise ValueError("There is nothing to plot; give at least one curve.")
     for result in listed:
-        require_single(result)
+        require_single(without_band(result))
     if isinstance(results, Mapping):
         return list(zip(map(str, results), listed, strict=True))
     if len(listed) == 1:
@@ -50,8 +56,9 @@ def _wrapped(facts: list[str]) -> str:
     return ",\n".join(", ".join(facts[n : n + 3]) for n in range(0, len(facts), 3))
 
 
-def _facts(result: Result) -> list[str]:
+def _facts(drawn: Drawn) -> list[str]:
     """An empty fact does not apply to this kind of result."""
+    result = without_band(drawn)
     scenario, (K, M) = result.scenario, result.R.shape[-2:]
     problem = [
         function_label(scenario.student),
@@ -61,13 +68,16 @@ def _facts(result: Result) -> list[str]:
     if isinstance(result, Simulation):
         settings = result.settings
         trained = "SGD" if scenario.optimizer is None else "runs"
-        return [*problem, f"{trained} at $d = {settings.dim}$", "", "", f"{settings.inputs} inputs"]
+        how = f"{settings.inputs} inputs", f"space of {settings.space}"
+        return [*problem, f"{trained} at $d = {settings.dim}$", "", "", *how]
     order = result.settings.order
+    theory = r"small-$\eta$ theory" if scenario.small_eta else "theory"
     return [
         *problem,
-        r"small-$\eta$ theory" if scenario.small_eta else "theory",
+        f"{theory} at $d = {drawn.dim:.0f}$" if isinstance(drawn, Fluctuations) else theory,
         "converged" if order is None else f"$N = {order}$",
         "" if result.method is None else type(result.method).__name__,
+        "",
         "",
     ]
 

@@ -12,7 +12,11 @@ from jaxscm.plot.labels import parameter_label, plain_text
 from jaxscm.plot.traces import FLAWS, flaw_marker
 
 _LABELS = {"final_error": r"final $\epsilon_g$", "time_to_error": r"$\alpha$ at the target"}
-_FAILURES = {status: look for status, look in FLAWS.items() if status != Status.INACCURATE}
+_FAILURES = {
+    code: look
+    for code, look in FLAWS.items()
+    if Status.DIVERGED <= code <= Status.NUMERICAL_FAILURE
+}
 _FLOOR = 1e-15  # Below this, ε_g is rounding.
 _MOST_TICKS = 30
 

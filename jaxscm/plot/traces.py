@@ -1,5 +1,6 @@
 """Curves, simulations and sweeps in the one form in which they are drawn."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,11 +8,19 @@ import numpy as np
 from jaxscm._core.errors import Status
 from jaxscm._core.inputs import unknown
 from jaxscm._core.lazy import xarray
-from jaxscm.plot.labels import parameter_label, plain_text, with_labels
+from jaxscm.plot.labels import Drawn, parameter_label, plain_text, with_labels, without_band
+from jaxscm.results.fluctuations import Fluctuations
 from jaxscm.results.layout import FIELDS
-from jaxscm.results.result import Result, Simulation, rounding_floor
+from jaxscm.results.result import Simulation, rounding_floor
 
 _MOST_CURVES, _MOST_PANELS = 2000, 24
+
+
+class Prediction(NamedTuple):
+    """Of the scatter about a curve."""
+
+    std: np.ndarray
+    status: Status  # The worst at any time.
 
 
 class Trace(NamedTuple):
@@ -23,10 +32,13 @@ class Trace(NamedTuple):
     status: np.ndarray
     floor: float  # Of ε_g.
     is_simulated: bool = False
+    predicted: Prediction | None = None
 
     def summary(self) -> tuple[np.ndarray, ...]:
         """A line and the edges of any band. They end with the first run, as the rest is unfair."""
         values = self.values
+        if self.predicted is not None:
+            return values[0], values[0] - self.predicted.std, values[0] + self.predicted.std
         if len(values) == 1:
             return (values[0],)
         if not self.is_simulated:  # Seeds leave a plateau at their own times, which a mean blurs.
@@ -34,11 +46,21 @@ class Trace(NamedTuple):
         mean, spread = values.mean(axis=0), values.std(axis=0, ddof=1)
         return mean, mean - spread, mean + spread
 
+    def outcomes(self) -> Iterator[tuple[np.ndarray, Status]]:
+        """Each run with its status, and then the part of a curve that has a band."""
+        yield from zip(self.values, map(Status, self.status.tolist()), strict=True)
+        if self.predicted is not None:
+            yield self.values[0] + 0 * self.predicted.std, self.predicted.status
+
 
 class Panel(NamedTuple):
     title: str
     traces: list[Trace]
     hue: str = ""  # What the traces' labels are values of.
+
+    def has_bars(self, trace: Trace) -> bool:
+        """A band of the runs would hide one that is predicted."""
+        return trace.is_simulated and any(x.predicted is not None for x in self.traces)
 
 
 class Split(NamedTuple):
@@ -57,14 +79,23 @@ def as_panels(curves: Any, name: str, split: Split) -> list[Panel]:
     return [Panel("", [_of_result(label, result, name) for label, result in with_labels(curves)])]
 
 
-def _of_result(label: str | None, result: Result, name: str) -> Trace:
+def _of_result(label: str | None, drawn: Drawn, name: str) -> Trace:
+    result = without_band(drawn)
     values, simulated = np.asarray(getattr(result, name)), isinstance(result, Simulation)
     arrays = (
         np.asarray(result.alpha),
         values if simulated else values[None],
         np.ravel(result.status),
     )
-    return Trace(label, *arrays, rounding_floor(result), simulated)
+    predicted = _prediction(drawn, name) if isinstance(drawn, Fluctuations) else None
+    return Trace(label, *arrays, rounding_floor(result), simulated, predicted)
+
+
+def _prediction(band: Fluctuations, name: str) -> Prediction:
+    if name == "loss" and band.curve._loss is not None:
+        raise ValueError("fluctuations has no band for this loss; plot its .curve, or simulate.")
+    std = getattr(band.std, "eps_g" if name == "loss" else name)
+    return Prediction(np.asarray(std), Status(int(band.status.max())))
 
 
 def _of_sweep(table: "xarray.Dataset", name: str, split: Split) -> list[Panel]:
@@ -141,11 +172,13 @@ FLAWS = {
     Status.NUMERICAL_FAILURE: ("numerical failure", "#8172b3"),
     Status.BAD_INPUT: ("bad input", "#8c8c8c"),
     Status.PENDING: ("pending", "#e5e5e5"),
+    Status.TOO_SCATTERED: ("band ends", "#ffffff"),
 }
 
 
 def flaw_marker(status: Status) -> dict[str, Any]:
     """It has a dark edge and a bright face, so it shows on any background."""
-    marker, (name, colour) = "^" if status == Status.INACCURATE else "X", FLAWS[status]
+    marker = {Status.INACCURATE: "^", Status.TOO_SCATTERED: "d"}.get(status, "X")
+    name, colour = FLAWS[status]
     look = {"linestyle": "", "markersize": 8, "markeredgecolor": "k", "clip_on": False, "zorder": 5}
     return look | {"marker": marker, "color": colour, "label": name}

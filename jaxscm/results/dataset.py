@@ -20,6 +20,7 @@ from jaxscm.curves.options import Options
 from jaxscm.model import Scenario, State, declared
 from jaxscm.model.state import OF_OPTIMIZER
 from jaxscm.results import layout
+from jaxscm.results.fluctuations import Fluctuations
 from jaxscm.results.records import StoredActivation, from_record, to_record
 from jaxscm.results.result import Result, Simulation, SimulationSettings, require_single
 from jaxscm.results.stamp import descriptions, stamped
@@ -27,32 +28,56 @@ from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.named import NamedSchedule
 
 _FORMATS: dict[str, type[Result]] = {"jaxscm.curve": Curve, "jaxscm.simulation": Simulation}
+_FLUCTUATIONS = "jaxscm.fluctuations"
 # The records that have an attribute of their own. The attribute `scenario` holds all others.
 _ATTRIBUTES = {x: x for x in ("student", "teacher", "small_eta")} | {"eta": "schedule"}
 Function = AbstractActivation | AbstractSchedule
 
 
 @with_default_settings
-def to_dataset(result: Result | Function) -> "xarray.Dataset":
-    """A curve, a simulation, an activation or a schedule, as a file holds it."""
+def to_dataset(result: Result | Fluctuations | Function) -> "xarray.Dataset":
+    """A curve, its fluctuations, a simulation, an activation or a schedule, as a file holds it."""
     if isinstance(result, Function):
         return _of_function(result)
-    require_single(result)
-    if np.any(result.status == Status.BAD_INPUT):
-        raise ValueError("This curve has status BAD_INPUT and holds no result; fix the input.")
+    if isinstance(result, Fluctuations):
+        variables = _variables(result.curve) | _variables_of_scatter(result)
+        return stamped(_FLUCTUATIONS, variables, _described(result.curve))
+    variables = _variables(result)
     name = next(name for name, kind in _FORMATS.items() if isinstance(result, kind))
-    batch = ("run",) if isinstance(result, Simulation) else ()
-    arrays: dict[str, Any] = layout.over_time(result, batch) | layout.outcome(result, batch)
-    arrays |= layout.problem(result.scenario) | layout.arrays_of(result.start, (), "start_")
-    arrays["alpha"] = ("alpha",), result.alpha
-    if isinstance(result, Simulation):
-        arrays["key"] = ("word",), result.key
-    variables = {name: (dims, np.asarray(x)) for name, (dims, x) in arrays.items()}
     return stamped(name, variables, _described(result))
 
 
+def _variables(result: Result) -> dict[str, Any]:
+    require_single(result)
+    if np.any(result.status == Status.BAD_INPUT):
+        raise ValueError("This curve has status BAD_INPUT and holds no result; fix the input.")
+    batch = ("run",) if isinstance(result, Simulation) else ()
+    of_starts = batch if result.start.alpha.ndim else ()
+    arrays: dict[str, Any] = layout.over_time(result, batch) | layout.outcome(result, batch)
+    arrays |= layout.problem(result.scenario) | layout.arrays_of(result.start, of_starts, "start_")
+    arrays["alpha"] = ("alpha",), result.alpha
+    if isinstance(result, Simulation):
+        arrays["key"] = ("word",), result.key
+    return _in_numpy(arrays)
+
+
+def _variables_of_scatter(result: Fluctuations) -> dict[str, Any]:
+    arrays: dict[str, Any] = {
+        "covariance": (("alpha", "entry", "other_entry"), result.covariance),
+        "entry": (("entry",), result.names),
+        "other_entry": (("other_entry",), result.names),
+        "scatter_status": (("alpha",), result.status),
+        "dim": ((), result.dim),
+    }
+    return _in_numpy(layout.deviations(result) | arrays)
+
+
+def _in_numpy(arrays: dict[str, Any]) -> dict[str, Any]:
+    return {name: (dims, np.asarray(x)) for name, (dims, x) in arrays.items()}
+
+
 def _described(result: Result) -> dict[str, Any]:
-    span = (float(result.start.alpha), float(result.alpha[-1]))
+    span = (float(result.start.alpha.min()), float(result.alpha[-1]))
     settings = dataclasses.asdict(result.settings)
     if isinstance(result, Curve) and result.method is not None:
         settings["method"] = to_text(result.method)
@@ -64,14 +89,27 @@ def _described(result: Result) -> dict[str, Any]:
     return described
 
 
-def from_dataset(dataset: "xarray.Dataset") -> Result | Function:
+def from_dataset(dataset: "xarray.Dataset") -> Result | Fluctuations | Function:
     """Raises `ValueError`, whose message continues a sentence that begins with the file's name."""
     name = dataset.attrs["format"]
     if name in ("jaxscm.activation", "jaxscm.schedule"):
         return from_record(descriptions(dataset)[name.removeprefix("jaxscm.")])
-    kind = _FORMATS.get(name)
-    if kind is None:
+    if name == _FLUCTUATIONS:
+        return _as_fluctuations(dataset)
+    if name not in _FORMATS:
         raise ValueError(f"holds a {name}, which this jaxscm does not know; upgrade jaxscm.")
+    return _as_result(_FORMATS[name], dataset)
+
+
+def _as_fluctuations(dataset: "xarray.Dataset") -> Fluctuations:
+    stored = {"covariance": "covariance", "status": "scatter_status", "dim": "dim"}
+    own = {field: jnp.asarray(dataset[name].values) for field, name in stored.items()}
+    derived = ["entry", "other_entry", *(x for x in dataset if str(x).startswith("std_"))]
+    curve = _as_result(Curve, dataset.drop_vars([*stored.values(), *derived]))
+    return assemble(Fluctuations, curve=curve, **own)
+
+
+def _as_result(kind: type[Result], dataset: "xarray.Dataset") -> Result:
     described = descriptions(dataset)
     unread = {str(name): jnp.asarray(x.values) for name, x in dataset.variables.items()}
 
@@ -96,7 +134,7 @@ def from_dataset(dataset: "xarray.Dataset") -> Result | Function:
         arrays = {"until": None, "settings": Options(**options | {"method": method})} | arrays
     else:
         arrays["settings"] = SimulationSettings(**options)
-    first = State(**start)
+    first = jax.vmap(lambda x: State(**x))(start) if start["Q"].ndim > 2 else State(**start)
     arrays = {"bias": jnp.zeros_like(arrays["v"])} | arrays
     final = dict.fromkeys(["bias", *OF_OPTIMIZER]) | final
     return assemble(

@@ -8,6 +8,7 @@ import numpy as np
 from jaxscm._core.lazy import xarray
 from jaxscm.results import layout
 from jaxscm.results.dataset import Function, table
+from jaxscm.results.fluctuations import Fluctuations
 from jaxscm.results.result import Result, Simulation, require_single
 
 Rows = Iterator[Iterable[Any]]
@@ -22,7 +23,16 @@ def of_function(function: Function) -> Rows:
 
 def of_result(result: Result) -> Rows:
     require_single(result)
-    quantities = {name: np.asarray(x) for name, (_, x) in layout.over_time(result).items()}
+    return _over_time(result, layout.over_time(result))
+
+
+def of_fluctuations(result: Fluctuations) -> Rows:
+    require_single(result.curve)
+    return _over_time(result.curve, layout.over_time(result.curve) | layout.deviations(result))
+
+
+def _over_time(result: Result, arrays: dict[str, layout.LabelledArray]) -> Rows:
+    quantities = {name: np.asarray(x) for name, (_, x) in arrays.items()}
     yield ["run"] * isinstance(result, Simulation) + _CELL
     times = result.alpha.tolist()
     for *run, time in np.ndindex(result.eps_g.shape):
@@ -37,7 +47,8 @@ def of_sweep(sweep: "xarray.Dataset") -> Rows:
     swept = [dim for dim in sweep.dims if dim not in inner and not str(dim).endswith("_index")]
     keys = [key for key, x in sweep.coords.items() if {*x.dims} <= {*swept} and key != "alpha"]
     unlabelled = [dim for dim in swept if dim not in keys]
-    sweep = sweep.assign_coords({dim: np.arange(sweep.sizes[dim]) for dim in unlabelled})
+    counted = {dim: np.arange(sweep.sizes[dim]) + (dim == "run") for dim in unlabelled}
+    sweep = sweep.assign_coords(counted)
     keys += unlabelled
     # Rows and columns keep their meaning in a Dataset that has been transposed.
     sweep = sweep.transpose("alpha", *"ciknm", ..., missing_dims="ignore")

@@ -12,6 +12,7 @@ from jaxscm.results import equilibrium, exports, netcdf, optimization, sweep_tab
 from jaxscm.results.atomic import replacing, writable
 from jaxscm.results.dataset import Function, from_dataset, to_dataset
 from jaxscm.results.equilibrium import Equilibrium
+from jaxscm.results.fluctuations import Fluctuations
 from jaxscm.results.optimization import Optimization
 from jaxscm.results.result import Result
 from jaxscm.results.store import open_store
@@ -22,11 +23,12 @@ _TEXTS = ".tsv", ".txt", ".json", ".toml", ".xls", ".xlsx", ".npy", ".npz", ".ma
 
 @with_default_settings
 def save(
-    path: PathLike, result: "Result | Function | Equilibrium | Optimization | xarray.Dataset"
+    path: PathLike,
+    result: "Result | Fluctuations | Function | Equilibrium | Optimization | xarray.Dataset",
 ) -> None:
     """Write a result of `solve`, `simulate`, `sweep`, `optimize` or `equilibrium` as netCDF.
 
-    It takes an activation or a schedule too.
+    It takes `Fluctuations`, an activation or a schedule too.
 
     A `path` that ends in `.csv` exports a table instead. An existing file is replaced only once
     the new one is complete, and has been read back as equal.
@@ -70,6 +72,8 @@ def check_destination(path: PathLike) -> None:
 def _converters(result: object) -> tuple[Callable[[Any], Any], Callable[[Any], exports.Rows]]:
     if isinstance(result, Result):
         return to_dataset, exports.of_result
+    if isinstance(result, Fluctuations):
+        return to_dataset, exports.of_fluctuations
     if isinstance(result, Function):
         return to_dataset, exports.of_function
     if isinstance(result, Optimization):
@@ -85,8 +89,8 @@ def _converters(result: object) -> tuple[Callable[[Any], Any], Callable[[Any], e
             "a sweep, save result.assign_attrs(sweep.attrs); otherwise use its own to_netcdf."
         )
     raise ValueError(
-        f"Cannot save a {type(result).__name__}; give a curve, a simulation, a sweep's Dataset, an "
-        "equilibrium, an optimisation, or an object from jaxscm.activations or jaxscm.schedules."
+        f"Cannot save a {type(result).__name__}; give a result of jaxscm, such as a curve or a "
+        "sweep's Dataset, or an object from jaxscm.activations or jaxscm.schedules."
     )
 
 

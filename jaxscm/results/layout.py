@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxscm.model import EVOLVING, Scenario, State, declared
 from jaxscm.model.fields import Dims, axes_of
+from jaxscm.results.fluctuations import Fluctuations
 from jaxscm.results.result import Result
 
 FIELDS = declared(Scenario) | declared(State)
@@ -56,6 +57,16 @@ def over_time(result: Result, batch: Dims = ()) -> dict[str, LabelledArray]:
     measures = {"eps_g": result.eps_g, "loss": result._loss}
     known = {name: LabelledArray(leading, x) for name, x in measures.items() if x is not None}
     return known | arrays_of(result, leading)
+
+
+def deviations(result: Fluctuations) -> dict[str, LabelledArray]:
+    """Of all that its curve has over time, but for the loss."""
+    of_curve = over_time(result.curve)
+    return {
+        f"std_{name}": LabelledArray(of_curve[name].dims, values)
+        for name, values in result.std._asdict().items()
+        if name in of_curve
+    }
 
 
 def outcome(result: Result, batch: Dims = ()) -> dict[str, LabelledArray]:

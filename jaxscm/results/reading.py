@@ -1,5 +1,6 @@
 """Reading the stages of learning off a curve, or off every curve of a batch or a sweep."""
 
+import dataclasses
 import json
 import math
 from typing import Any
@@ -9,8 +10,8 @@ from jaxtyping import Float
 
 from jaxscm._core.inputs import as_flag, as_positive, is_traced
 from jaxscm._core.lazy import xarray
-from jaxscm.curves.curve import Curve
 from jaxscm.results import layout
+from jaxscm.results.denoising import denoised, noise_level
 from jaxscm.results.result import Result, Simulation
 from jaxscm.results.stamp import header
 from jaxscm.results.sweep_table import FORMAT
@@ -18,17 +19,19 @@ from jaxscm.results.sweep_table import FORMAT
 Series = Float[np.ndarray, " time"]
 
 _CONTRAST = 3  # How many times longer than on either side ε_g stays on a plateau.
-_LEAST_TIMES = 3
+LEAST_TIMES = 3
+_SIGNIFICANT = 4  # A change of ε_g is real from so many times its noise on.
 PerUnit = Float[np.ndarray, "*units"]
 
 
 def plateaus(
-    curves: "Curve | xarray.Dataset", *, tolerance: float = 0.05, unfinished: bool = False
+    curves: "Result | xarray.Dataset", *, tolerance: float = 0.05, unfinished: bool = False
 ) -> "xarray.Dataset":
     """The stretches where ε_g lingers, at least three times as long as before and after.
 
     Args:
-        curves: a curve, a batch from `jax.vmap`, or a sweep, with many output times.
+        curves: a curve, a batch from `jax.vmap`, a simulation or a sweep, with many output times.
+            Each run of a simulation is read on its own, once its noise is taken out.
         tolerance: how far ε_g may be from a plateau's height, relatively, while it is on it.
         unfinished: also list a flat end of the curve, with NaN as its `end_time`. That may be a
             plateau or the asymptote; `fixed_point` tells them apart.
@@ -38,8 +41,6 @@ def plateaus(
         with NaN, and each curve's `plateau_count` and `status`.
     """
     table = as_table(curves, "eps_g")
-    if "run" in table.dims:
-        raise ValueError("A simulation's ε_g is too noisy to read plateaus from; solve the theory.")
     if not 1e-4 <= (tolerance := as_positive("tolerance", tolerance)) < 1:
         raise ValueError(f"tolerance must be from 1e-4 to below 1, got {tolerance:g}.")
     band, unfinished = math.log1p(tolerance), as_flag("unfinished", unfinished)
@@ -47,7 +48,8 @@ def plateaus(
     # Near its rounding floor, ε_g is flat for no reason.
     floor = np.finfo(eps_g.dtype).eps ** 0.7
     rows = eps_g.values.reshape(-1, len(alpha)).astype(float)
-    found = [_of_curve(alpha, row, floor, band, unfinished) for row in rows]
+    dim = json.loads(table.attrs.get("settings", "{}")).get("dim")
+    found = [_of_curve(alpha, row, dim, floor, band, unfinished) for row in rows]
 
     counts = np.array([*map(len, found)], int)
     padded = np.full((3, len(rows), counts.max(initial=0)), np.nan)
@@ -63,35 +65,43 @@ def plateaus(
 
 
 def _of_curve(
-    alpha: Series, eps_g: Series, floor: float, band: float, unfinished: bool
+    alpha: Series, eps_g: Series, dim: int | None, floor: float, band: float, unfinished: bool
 ) -> list[tuple[float, float, float]]:
-    """Measures the curve by how far ln ε_g has travelled, and finds where that takes long."""
+    """Measures the curve by how far ln ε_g has travelled, and finds where that takes long.
+
+    `dim` is None unless it is a real run.
+    """
     from scipy.signal import find_peaks
 
     usable = np.logical_and.accumulate((eps_g > floor) & (eps_g < np.inf))
     alpha, height = alpha[usable], np.log(eps_g[usable])
-    if len(alpha) < _LEAST_TIMES or alpha[-1] == alpha[0]:
+    if len(alpha) < LEAST_TIMES or alpha[-1] == alpha[0]:
         return []
+    reach = band  # Plateaus are found on this scale, and then measured with `band`.
+    if dim is not None:
+        blur = _SIGNIFICANT * noise_level(height, dim)
+        height = denoised(alpha, height, least_turn=2 * blur)
+        reach = max(band, blur)
     path = np.append(0, np.cumsum(np.abs(np.diff(height)) + 1e-13))
 
-    def window(middle: Any) -> tuple[Any, Any]:
-        return np.interp(middle - band, path, alpha), np.interp(middle + band, path, alpha)
+    def window(middle: Any, half: float = reach) -> tuple[Any, Any]:
+        return np.interp(middle - half, path, alpha), np.interp(middle + half, path, alpha)
 
-    middles = np.linspace(0, path[-1], 2 + math.ceil(4 * path[-1] / band))
-    widths = np.minimum(middles + band, path[-1]) - np.maximum(middles - band, 0)
+    middles = np.linspace(0, path[-1], 2 + math.ceil(4 * path[-1] / reach))
+    widths = np.minimum(middles + reach, path[-1]) - np.maximum(middles - reach, 0)
     stay = np.log(np.maximum(np.ptp(window(middles), axis=0) / widths, 1e-300))
     peaks = find_peaks(stay, prominence=math.log(_CONTRAST))[0]
     # A curve may begin on a plateau, which then has only one side.
     first = find_peaks(np.append(-np.inf, stay), prominence=math.log(_CONTRAST))[0] - 1
-    peaks = np.union1d(peaks, first[middles[first] <= 2 * band])
+    peaks = np.union1d(peaks, first[middles[first] <= 2 * reach])
     flat_end = window(path[-1])[0] <= alpha[-1] - (alpha[-1] - alpha[0]) / 4
     found = []
     for middle in [*middles[peaks], *[path[-1]] * bool(unfinished and flat_end)]:
         time = np.mean(window(middle))
         centre = np.interp(time, alpha, path)
-        start, end = window(centre)
-        left = centre + band < path[-1]
-        if (left or unfinished) and np.sum((alpha >= start) & (alpha <= end)) >= _LEAST_TIMES:
+        start, end = window(centre, band)
+        left = centre + reach < path[-1]
+        if (left or unfinished) and np.sum((alpha >= start) & (alpha <= end)) >= LEAST_TIMES:
             level = np.interp(time, alpha, height) if left else height[-1]
             found.append((start, end if left else np.nan, math.exp(level)))
     return found
@@ -164,10 +174,12 @@ def as_table(curves: object, *needed: str) -> "xarray.Dataset":
     elif isinstance(curves, xarray.Dataset):
         table = curves
     else:
-        raise ValueError(f"Expected a Curve or a sweep's Dataset, got {type(curves).__name__}.")
+        raise ValueError(
+            f"Expected a Curve, a Simulation or a sweep's Dataset, got {type(curves).__name__}."
+        )
     if missing := [name for name in needed if name not in table]:
         raise ValueError(f"This Dataset has no {missing[0]}; let the sweep `keep` it.")
-    if table.sizes.get("alpha", 0) < 3:
+    if table.sizes.get("alpha", 0) < LEAST_TIMES:
         raise ValueError("This needs the whole curve; solve with many times, as from np.linspace.")
     if np.any(np.diff(table["alpha"]) < 0):
         raise ValueError("alpha is not sorted; use table.sortby('alpha').")
@@ -187,7 +199,10 @@ def _of_result(result: Result, *needed: str) -> "xarray.Dataset":
     arrays = layout.over_time(result, tuple(batch)) | layout.outcome(result, tuple(batch))
     variables = {name: (arrays[name].dims, np.asarray(arrays[name].values)) for name in needed}
     variables["T"] = (*batch[: T.ndim - 2], *layout.dims_of("T", 2)), T
-    return xarray.Dataset(variables, {"alpha": alpha[0]})
+    table = xarray.Dataset(variables, {"alpha": alpha[0]})
+    if isinstance(result, Simulation):
+        table.attrs["settings"] = json.dumps(dataclasses.asdict(result.settings))
+    return table
 
 
 def teacher_norms(table: "xarray.Dataset") -> "xarray.DataArray":

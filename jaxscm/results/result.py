@@ -66,10 +66,11 @@ class Simulation(eqx.Module):
         mean = eps_g.mean(axis=0)
         diverged = np.sum(status != Status.SUCCESS)
         outcome = f"{diverged} diverged" if diverged else f"mean ε_g {mean[0]:.3g} → {mean[-1]:.3g}"
+        space = " (overlap space)" * (self.settings.space == "overlaps")
         return (
             f"Simulation({self.scenario.student!r} learns {self.scenario.teacher!r}, K={K}, M={M}, "
-            f"{runs} runs in d={self.settings.dim}, {times} times from α={alpha[0]:g} to "
-            f"{alpha[-1]:g}, {outcome})"
+            f"{runs} runs in d={self.settings.dim}{space}, {times} times from α={alpha[0]:g} "
+            f"to {alpha[-1]:g}, {outcome})"
         )
 
 

@@ -124,7 +124,7 @@ class ScatterFlow(NetworkFlow):
         return own.ravel()[self._own_twins.kept]
 
     def _split(self, y: Rows) -> tuple[Vector, Spread]:
-        own, rest = jnp.hsplit(y, [self._columns])
+        own, rest = jnp.split(y, [self._columns], axis=1)
         return self._as_vector(own), Spread.of(rest, self.unknowns)
 
     def _joined(self, own: Rows, spread: Spread) -> Rows:
@@ -146,7 +146,7 @@ class ScatterFlow(NetworkFlow):
 
     def from_saved(self, saved: Rows) -> tuple[Vector, Spread, Callable[[Scalar, Vector], State]]:
         """The head's part of z and of the spread, and the way from such a z to its state."""
-        head, rest = jnp.hsplit(saved, [self.coordinates.head_columns])
+        head, rest = jnp.split(saved, [self.coordinates.head_columns], axis=1)
         twins = Twins.of(self.coordinates.labels(head.shape[1]))
 
         def state(t: Scalar, z: Vector) -> State:
@@ -181,7 +181,7 @@ class ScatterFlow(NetworkFlow):
         f, F = self._linearized(self._f, t, z)
         dS = _both_sides(F, spread.S) + self._diffusion(t, z, self.kick_averages[0])
         # The checks need no derivatives.
-        flow, *given = jax.lax.stop_gradient((self, t, z, spread, F, dS))
+        flow, given = jax.lax.stop_gradient((self, (t, z, spread, F, dS)))
         return self._joined(self._as_rows(f), flow._with_checks(*given)._replace(S=dS))
 
     def _with_checks(self, t: Scalar, z: Vector, spread: Spread, F: Matrix, dS: Matrix) -> Spread:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxscm._core import inputs
+from jaxscm._core.cusps import Cusp, CuspKind, marked, marks
 from jaxscm._core.differentiation import nan_unless
 from jaxscm._core.errors import (
     AccuracyWarning,
@@ -28,16 +29,23 @@ from jaxscm.curves.solve import solved
 from jaxscm.model import Scenario, State
 from jaxscm.results.fluctuations import Fluctuations
 from jaxscm.scatter.flow import ScatterFlow, as_goal
-from jaxscm.scatter.planning import check_request, finer, first_flow
+from jaxscm.scatter.planning import (
+    check_request,
+    finer,
+    first_flow,
+    has_no_drift,
+    tolerance_along,
+)
 from jaxscm.scatter.reading import Reading, read
 from jaxscm.solver.driver import run
 from jaxscm.solver.options import MAX_STEPS, Job, Stepping
 
 PROMISE = 0.01
-# Where the runs' mean has moved by this part of their standard deviation, that is off by a tenth.
-MOST_DISTORTION = 0.4
-_TOLERANCE = 1e-4  # Of each step.
+# Where the runs' mean has moved by this part of their standard deviation, that may be off by a tenth.
+MOST_DISTORTION = 0.25
 _HOPELESS = 0.3  # No lattice that we can afford would mend such an error.
+# The kicks of a drift are left out, so the derivative by it would be wrong.
+_BY_DRIFT = CuspKind(lambda drift: Cusp(drift, jnp.array(True)), message="")
 
 
 @with_default_settings
@@ -80,29 +88,32 @@ def fluctuations(
         ```
     """
     dim = check_request(scenario, start, alpha, dim)
+    is_covered = has_no_drift(scenario)
     options = Options(max_steps=max_steps, adjoint=adjoint, resolution=resolution)
     with waiting("fluctuations", progress) as shown:
         shown.note = "the curve"
         curve = solved(scenario, start, alpha, options, throw=throw, progress=False)[0]
         flow = first_flow(curve, jnp.asarray(dim, dtype()), resolution)
-        stepping = Stepping(_TOLERANCE, _TOLERANCE, max_steps, adjoint=adjoint)
+        tolerance = tolerance_along(curve)
+        stepping = Stepping(tolerance, tolerance, max_steps, adjoint=adjoint)
+        is_valid = is_covered & (curve.status != Status.BAD_INPUT)
         while True:
-            reading, status = _followed(flow, curve, stepping, shown)
+            reading, status = _followed(flow, stepping, is_valid, curve, shown)
             errors = inputs.concrete(jnp.where(status <= Status.INACCURATE, reading.error, 0))
             is_final = errors is None or resolution or not PROMISE / 2 < errors.max() < _HOPELESS
             if is_final or (better := finer(flow)) is None:
                 break
             flow = better
     covariance = nan_unless(status[:, None, None] <= Status.INACCURATE, reading.covariance)
+    covariance = marked(covariance, marks([_BY_DRIFT], (scenario.drift,), False))
     result = assemble(Fluctuations, curve=curve, covariance=covariance, status=status, dim=flow.dim)
     return _reported(result, reading, throw)
 
 
 def _followed(
-    flow: ScatterFlow, curve: Curve, stepping: Stepping, shown: Progress
+    flow: ScatterFlow, stepping: Stepping, is_valid: Array, curve: Curve, shown: Progress
 ) -> tuple[Reading, Int[Array, " time"]]:
     """One try."""
-    is_valid = curve.status != Status.BAD_INPUT
     until = jnp.asarray(as_goal(MOST_DISTORTION), dtype())
     job = Job(flow, stepping, curve.alpha, until, is_valid)
     shown.note = fineness = f"resolution {flow.for_kicks.resolution}"
@@ -137,11 +148,7 @@ def _reported(result: Fluctuations, reading: Reading, throw: bool) -> Fluctuatio
     """A scatter that is too large is an answer and no failure, so it raises nothing."""
     status = inputs.concrete(result.status)
     if status is None:
-        worst = jnp.where(result.status == Status.TOO_SCATTERED, 0, result.status).max()
-        checked = (
-            raise_at_run_time(worst * throw, result.covariance) if throw else result.covariance
-        )
-        return assemble(Fluctuations, **vars(result) | {"covariance": checked})
+        return _checked_at_run_time(result) if throw else result
     alpha = inputs.concrete(result.curve.alpha)
     assert alpha is not None
     for code, first in zip(*np.unique(status, return_index=True), strict=True):
@@ -149,7 +156,8 @@ def _reported(result: Fluctuations, reading: Reading, throw: bool) -> Fluctuatio
         if code == Status.TOO_SCATTERED:
             warn(f"{describe(Status.TOO_SCATTERED, where)}.", AccuracyWarning)
         elif code == Status.INACCURATE and result.curve.status != Status.INACCURATE:
-            error = np.nanmax(np.where(status == code, inputs.concrete(reading.error), 0))
+            errors = np.asarray(inputs.concrete(reading.error))
+            error = np.nanmax(errors[status == code], initial=0)
             warn(
                 f"The standard deviations may be off by {max(2 * error, PROMISE):.0%}; raise "
                 "`resolution`, or use simulate(..., space='overlaps').",
@@ -159,3 +167,9 @@ def _reported(result: Fluctuations, reading: Reading, throw: bool) -> Fluctuatio
             what = describe(Status(code), where)
             raise SolveError(f"{what}, or pass throw=False for the part that it reached.", result)
     return result
+
+
+def _checked_at_run_time(result: Fluctuations) -> Fluctuations:
+    worst = jnp.where(result.status == Status.TOO_SCATTERED, 0, result.status).max()
+    checked = raise_at_run_time(worst, result.covariance)
+    return assemble(Fluctuations, **vars(result) | {"covariance": checked})

@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from jaxscm._core import inputs
-from jaxscm._core.inputs import Numbers
-from jaxscm._core.precision import Scalar
+from jaxscm._core.inputs import Numbers, Verdict
+from jaxscm._core.precision import Scalar, epsilon
 from jaxscm.averages import Scheme, accuracy
 from jaxscm.curves.curve import Curve
 from jaxscm.flow.coordinates import Coordinates
@@ -30,6 +34,8 @@ def check_request(scenario: Scenario, start: State, alpha: Numbers, dim: object)
     dim = inputs.as_count("dim", dim, MAX_DIM)
     validation.require_room(dim, K + M)
     scenario, start = as_computed(scenario, start)
+    if inputs.is_traced(scenario.drift) and not callable(scenario.drift):
+        scenario = scenario._with(drift=np.zeros(()))  # `has_no_drift` checks its value.
     if obstacle := validation.beyond_the_span(scenario):
         raise ValueError(f"fluctuations does not cover {obstacle}; use simulate.")
     if scenario.small_eta:
@@ -55,6 +61,19 @@ def check_request(scenario: Scenario, start: State, alpha: Numbers, dim: object)
             f"{validation.MAX_OUTPUT_NUMBERS:,}; ask for fewer times in alpha."
         )
     return dim
+
+
+def has_no_drift(scenario: Scenario) -> Verdict:
+    """A scenario that passes through jit or grad as a whole has a traced drift, even of zero."""
+    message = "fluctuations does not cover drift; use simulate."
+    return inputs.require(lambda _, drift: drift == 0, message, scenario.drift)
+
+
+def tolerance_along(curve: Curve) -> Scalar:
+    """Of each step. S falls like ε_g, and the part of it that scatters ε_g falls like ε_g²."""
+    eps_g = jax.lax.stop_gradient(curve.eps_g)
+    depth = jnp.nanmin(eps_g, initial=1) / jnp.nanmax(eps_g, initial=1)
+    return jnp.clip(5e-3 * depth, max(1e-7, 100 * epsilon()), 1e-4)
 
 
 def first_flow(curve: Curve, dim: Scalar, resolution: int | None) -> ScatterFlow:

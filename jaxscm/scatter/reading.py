@@ -53,17 +53,19 @@ def _at(flow: ScatterFlow, t: Scalar, saved: Rows) -> Reading:
 
     def covariance(S: Array) -> Array:
         product = full_dot(slopes, full_dot(S, slopes.T))
-        return (product + product.T) / (2 * flow.dim)
+        return (product + product.T) / 2
 
     found = covariance(spread.S)
-    shift = (full_dot(slopes[-1], spread.m) + curvature[-1]) / flow.dim
+    shift = full_dot(slopes[-1], spread.m) + curvature[-1]
     checked = found, covariance(spread.S + spread.rough), reported(z)[-1], shift
-    return Reading(found, *_judged(*jax.lax.stop_gradient((*checked, flow.scale(z[None])))))
+    error, distortion = _judged(*jax.lax.stop_gradient((*checked, flow.scale(z[None]))))
+    return Reading(found / flow.dim, error, distortion / jnp.sqrt(flow.dim))
 
 
 def _judged(
     found: Array, rough: Array, eps_g: Scalar, shift: Scalar, scale: Scalar
 ) -> tuple[Scalar, Scalar]:
+    """The error, and the distortion as it would be at d = 1."""
     std, rough_std = (jnp.sqrt(jnp.maximum(diagonal(x), 0)) for x in (found, rough))
     rounding = epsilon() ** 0.6 * scale
     floors = jnp.full_like(std, QUIET * std[:-1].max() + rounding**0.5).at[-1].set(rounding)

@@ -13,7 +13,7 @@ from jaxscm.model.switching import switched_on
 from jaxscm.model.validation import check_problem
 
 MAX_RUNS = 10_000
-_USUAL_RUNS = 8
+USUAL_RUNS = 8
 
 
 def is_batch(start: object) -> bool:
@@ -26,7 +26,7 @@ def as_starts(scenario: Scenario, start: Any, runs: object) -> tuple[State, int]
         start = _stacked(scenario, start)
     if not is_batch(start):
         check_problem(scenario, start)
-        return start, as_count("runs", _USUAL_RUNS if runs is None else runs, MAX_RUNS)
+        return start, as_count("runs", USUAL_RUNS if runs is None else runs, MAX_RUNS)
     leading = {x.shape[:1] for x in jax.tree.leaves(start)}
     if start.Q.ndim > 3 or len(leading) > 1:
         raise ValueError("A batch of starts must have one leading axis, in each of its arrays.")
