@@ -25,7 +25,8 @@ def row(name: str) -> list[str]:
 
 def main() -> None:
     print(machine(), end="\n\n")
-    names = sys.argv[1:] or [name for name, case in CASES.items() if "wrt" not in case]
+    curves = [x for x, case in CASES.items() if "wrt" not in case and case["group"] != "scatter"]
+    names = sys.argv[1:] or curves
     header = ["case", "tolerance", "error", "truncation_error", "first call", "warm"]
     print_table(header, map(row, names))
 

@@ -55,7 +55,7 @@ def sweep(g: str, points: int) -> Job:
     return lambda: scm.sweep(scenario, start, alpha, over, keep="eps_g", progress=False), check
 
 
-def simulation(runs: int) -> Job:
+def simulation(runs: int, space: str) -> Job:
     """The error is in standard errors of the mean."""
     scenario, start, _ = problem("relu-eta")
 
@@ -63,7 +63,18 @@ def simulation(runs: int) -> Job:
         gap = np.abs(found.Q.mean(axis=0) - scm.solve(scenario, start, [10]).Q)
         return (gap / found.Q.std(axis=0, ddof=1) * runs**0.5).max(), 5
 
-    return lambda: scm.simulate(scenario, start, [10], dim=1000, runs=runs, progress=False), check
+    options = {"dim": 1000 if space == "weights" else 10_000, "space": space, "progress": False}
+    return lambda: scm.simulate(scenario, start, [10], runs=runs, **options), check
+
+
+def scatter(name: str) -> Job:
+    arguments, case = problem(name), CASES[name]
+
+    def check(found: Any) -> tuple[float, float]:
+        expected = np.array(case["expected"]["R"]) / 1000**0.5
+        return np.abs(found.std.R - expected).max() / expected.max(), case["tolerance"]
+
+    return lambda: scm.fluctuations(*arguments, 1000, progress=False), check
 
 
 def plateau() -> Job:
@@ -96,7 +107,7 @@ def jobs(short: bool, on_cpu: bool) -> dict[str, tuple[Any, ...]]:
     erf, tanh = (8, 2) if short else (1024, 32) if on_cpu else (1_000_000, 10_000)
     listed: dict[str, tuple[Any, ...]] = {
         "sweep, erf": (sweep, "erf", erf),
-        "`simulate`": (simulation, 16),
+        "`simulate`": (simulation, 16, "weights"),
         "`critical_eta`": (critical_rate,),
         "`optimize`": (optimization,),
         "`graded-erf`": (curve, "graded-erf"),
@@ -108,6 +119,8 @@ def jobs(short: bool, on_cpu: bool) -> dict[str, tuple[Any, ...]]:
     curves += ("momentum-erf", "adam-erf-spectrum", "sign-linear-spectrum")
     slopes = "slope-beta-swish", "slope-eta-erf-late", "slope-eta-tanh"
     listed = {"sweep, tanh with the η² term": (sweep, "tanh", tanh), **listed}
+    listed["`simulate`, 512 runs in overlap space"] = simulation, 512, "overlaps"
+    listed["`fluctuations`"] = scatter, "scatter-erf"
     listed |= {f"`{name}`": (curve, name) for name in curves}
     return listed | {f"`{name}`": (slope, name) for name in slopes} | {"`fixed_point`": (plateau,)}
 

@@ -17,6 +17,7 @@ LONGEST = (
     *("notebooks", "pages", "losses", "slow_terms", "long", "references", "gradients", "wider"),
     *("optimizers", "optimize", "fixed_points", "study", "every_field", "jax_habits", "surrogate"),
     *("accuracy", "terms", "slope_promise", "cusps", "slope_draws", "any_average"),
+    *("fluctuations", "overlap_space"),
     *("sweep", "store", "cli"),
 )
 

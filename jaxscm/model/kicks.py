@@ -76,7 +76,7 @@ def kick(present: Any, state: State, impulse: Impulse) -> State:
         )
     if present.spherical:
         banded = _in_bands(state)
-        dq, q = (jnp.sum(x.Q_bands / eigenvalues, axis=0) for x in (kicked, banded))
+        dq, q = (jnp.sum(jnp.asarray(x.Q_bands) / eigenvalues, 0) for x in (kicked, banded))
         kicked = on_sphere(kicked, banded, dq, q)
     assert kicked.Q_bands is not None and kicked.R_bands is not None
     kicked = kicked._with(Q=kicked.Q_bands.sum(axis=0), R=kicked.R_bands.sum(axis=0))

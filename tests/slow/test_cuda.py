@@ -11,6 +11,7 @@ from cases import ALPHA, START, scenario
 
 import jaxscm as scm
 from jaxscm._core import batching, compiling
+from jaxscm.simulation import ensemble
 from jaxscm.solver.options import Phase
 from jaxscm.sweeps import chunk, devices, kernel, workers
 
@@ -76,6 +77,31 @@ def test_adam_with_a_short_time():
     problem = scenario("erf", small_eta=False, optimizer=scm.optimizers.adam(1e-3, 5))
     text = assert_stays_on_the_card(final_error(problem, ALPHA), 0.1)
     assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)
+
+
+def test_fluctuations():
+    def std(eta):
+        problem = scenario("erf", small_eta=False, eta=eta)
+        return scm.fluctuations(problem, START, ALPHA, 1000, throw=False).std.eps_g
+
+    text = assert_stays_on_the_card(std, 0.5)
+    assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)
+
+
+def test_runs_in_overlap_space(monkeypatch):
+    """The CPU then runs that program."""
+    lowered = []
+
+    def lowered_too(training, *arguments):
+        program = functools.partial(ensemble._train_group, training)
+        lowered.append(assert_stays_on_the_card(program, *arguments))
+        return jax.jit(program)(*arguments)
+
+    monkeypatch.setattr(ensemble, "_train_in_lanes", lowered_too)
+    problem = scenario("erf", small_eta=False)
+    runs = scm.simulate(problem, START, [1], dim=10_000, space="overlaps")
+    assert lowered
+    assert np.abs(runs.R - scm.solve(problem, START, [1]).R).max() < 0.03
 
 
 def test_gradients_through_both_phases():

@@ -131,7 +131,9 @@ def test_no_field_and_no_function_is_missing_here():
     public = {
         x for module in modules for x in module.__all__ if takes_a_scenario(getattr(module, x))
     }
-    assert public == {*TAKE_EVERYTHING, *ANALYSES, *BUILT_ON_SOLVE} - {"critical_eta of compare"}
+    # `test_fluctuations.py` holds that one against real runs, with each field that it covers.
+    checked = {*TAKE_EVERYTHING, *ANALYSES, *BUILT_ON_SOLVE, "fluctuations"}
+    assert public == checked - {"critical_eta of compare"}
     assert VALUES.keys() | OF_THE_RULE == declared(scm.Scenario).keys()
 
 

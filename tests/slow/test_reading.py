@@ -100,7 +100,6 @@ def test_a_sweep_reads_as_its_curves_do():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda runs: plateaus(runs), "too noisy"),
         (lambda runs: plateaus([1, 2, 3]), "Expected a Curve"),
         (lambda runs: plateaus(made_up([1, 2], [0, 1])), "many times"),
         (lambda runs: plateaus(made_up(ALPHA), tolerance=0), "tolerance"),

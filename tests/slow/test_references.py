@@ -10,7 +10,7 @@ import jaxscm as scm
 from jaxscm.activations import swish
 
 CASES = references()
-CURVES = [name for name, case in CASES.items() if "wrt" not in case]
+CURVES = [name for name, case in CASES.items() if "wrt" not in case and case["group"] != "scatter"]
 PEER_CASES = "peer-erf-both-layers", "peer-erf-noise-decay", "peer-erf-three"
 
 
@@ -88,5 +88,5 @@ def test_slopes_past_a_plateau_survive_a_loose_tolerance(name, adjoint):
 def test_no_reference_case_is_missing():
     groups = [case["group"] for name, case in CASES.items() if not name.startswith("peer")]
     counts = {"core": 12, "eta": 4, "gradient": 5, "long": 4, "losses": 9, "wide": 5, "wider": 8}
-    counts["optimizers"] = 4
+    counts |= {"optimizers": 4, "scatter": 2}
     assert {group: groups.count(group) for group in groups} == counts

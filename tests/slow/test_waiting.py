@@ -146,6 +146,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 problem = scm.Scenario("linear", "linear", np.eye(40), small_eta=True)
 start = scm.State(np.eye(40), np.zeros((40, 40)))
 options = {"max_steps": 10**8, "solver": diffrax.Tsit5()}  # The default would soon be done.
+if sys.argv[1] == "simulate":
+    problem, start = problem.replace(T=[[1]]), scm.State([[1]], [[0]])
+    scm.simulate(problem, start, [1], dim=10, runs=1000, space="overlaps")
+    threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
+    scm.simulate(problem, start, [1e8], dim=10, runs=1000, space="overlaps")
 if sys.argv[1] == "solve":
     scm.solve(problem, start, [1], **options)
     threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
@@ -160,7 +165,7 @@ scm.sweep(problem, start, [1e8], {"eta": [1e-8, 1]}, store=sys.argv[2], chunk_si
 """
 
 
-@pytest.mark.parametrize("call", ["solve", "sweep"])
+@pytest.mark.parametrize("call", ["solve", "sweep", "simulate"])
 def test_ctrl_c_ends_a_run_that_would_take_days(call, tmp_path):
     command = [sys.executable, "-c", ENDLESS, call, tmp_path / "store"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=600)
