@@ -73,6 +73,7 @@ nav:
           - analysis.md
           - equilibrium.md
           - simulation.md
+          - scatter.md
           - files.md
       - Extend it:
           - extending.md

@@ -1,4 +1,4 @@
-"""The simulator's speed against NumPy loops, and how the runs' spread shrinks with d.
+"""The simulator's speed against NumPy loops.
 
 python benchmarks/simulation.py
 """
@@ -67,20 +67,6 @@ def speed() -> None:
     print_table(["SGD", "per example", "relative to jaxscm", "mean R from theory"], rows)
 
 
-def spread() -> None:
-    theory, dims, rows, spreads = scm.solve(SCENARIO, START, [END]), 64 * 4 ** np.arange(4), [], []
-    for dim in dims:
-        gaps = np.asarray(scm.simulate(SCENARIO, START, [END], dim=dim, runs=128).R - theory.R)
-        spreads.append(np.sqrt(gaps.var(axis=0, ddof=1).mean()))
-        bias = np.abs(gaps.mean(axis=0)).max()
-        rows.append(
-            [f"{dim}", f"{spreads[-1]:.4f}", f"{spreads[-1] * dim**0.5:.3f}", f"{bias:.4f}"]
-        )
-    print_table(["d", "spread of R", "times √d", "mean R from theory"], rows)
-    print(f"The spread shrinks as d^{np.polyfit(np.log(dims), np.log(spreads), 1)[0]:.3f}.")
-
-
 if __name__ == "__main__":
     print(machine(), end="\n\n")
     speed()
-    spread()

@@ -77,11 +77,11 @@ def _of_curve(
     alpha, height = alpha[usable], np.log(eps_g[usable])
     if len(alpha) < LEAST_TIMES or alpha[-1] == alpha[0]:
         return []
-    reach = band  # Plateaus are found on this scale, and then measured with `band`.
+    blur = 0.0
     if dim is not None:
         blur = _SIGNIFICANT * noise_level(height, dim)
         height = denoised(alpha, height, least_turn=2 * blur)
-        reach = max(band, blur)
+    reach = max(band, blur / 2)  # Plateaus are found on this scale, and measured with `band`.
     path = np.append(0, np.cumsum(np.abs(np.diff(height)) + 1e-13))
 
     def window(middle: Any, half: float = reach) -> tuple[Any, Any]:
@@ -100,7 +100,7 @@ def _of_curve(
         time = np.mean(window(middle))
         centre = np.interp(time, alpha, path)
         start, end = window(centre, band)
-        left = centre + reach < path[-1]
+        left = centre + max(band, blur) < path[-1]
         if (left or unfinished) and np.sum((alpha >= start) & (alpha <= end)) >= LEAST_TIMES:
             level = np.interp(time, alpha, height) if left else height[-1]
             found.append((start, end if left else np.nan, math.exp(level)))

@@ -78,6 +78,9 @@ UNTRACEABLE = {
 def test_what_refuses_vmap_does_not_advise_it(name):
     with pytest.raises(ValueError, match=f"{name} cannot run under"):
         jax.vmap(UNTRACEABLE[name])(BATCH)
+    if name == "simulate":  # It takes a start for each run.
+        assert UNTRACEABLE[name](BATCH).status.shape == (2,)
+        return
     with pytest.raises(ValueError, match=r"batch axis; call it for each jax\.tree\.map"):
         UNTRACEABLE[name](BATCH)
 
