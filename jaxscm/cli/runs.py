@@ -131,7 +131,7 @@ def _theories(run: problem.Problem) -> list[Drawn]:
 def _band(
     run: problem.Problem, config: Config, throw: bool, progress: bool | None
 ) -> jaxscm.Fluctuations:
-    if config.get("simulate.inputs", "gaussian").strip().lower() == "binary":
+    if str(config.get("simulate.inputs")).strip().lower() == "binary":
         raise ValueError("The predicted band is that of Gaussian inputs; leave out inputs=binary.")
     options = {key: value for key, value in run.options.items() if key in _OF_SCATTER}
     dim = config["simulate.dim"]

@@ -58,7 +58,7 @@ class Ensemble:
     ) -> None:
         self._settings = settings
         self._space = space
-        self._scenario = space.tuned(scenario)
+        self._scenario = scenario
         self._starts = starts
         self._start = starts[0]  # For what all have in common.
         self._key = key

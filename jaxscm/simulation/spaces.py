@@ -20,8 +20,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxscm._core.draws import INPUTS, Chi, gaussian
 from jaxscm._core.lanes import with_lanes_last
 from jaxscm._core.precision import Scalar, dtype, minuscule
-from jaxscm.activations.quick import quick
-from jaxscm.model import Scenario
 from jaxscm.model.terms import Weights
 from jaxscm.simulation.optimized import MOMENTUM_WEIGHTS
 
@@ -60,10 +58,6 @@ class Space(eqx.Module):
     @abc.abstractmethod
     def inputs(self, key: PRNGKeyArray) -> Float[Array, "examples axes"]:
         """A block of white ones."""
-
-    def tuned(self, scenario: Scenario) -> Scenario:
-        """The same problem, in the form that trains fastest."""
-        return scenario
 
     def settled(self, weights: Weights) -> Weights:
         """After a step: in the form in which they meet the next example."""
@@ -152,10 +146,6 @@ class OverlapSpace(Space):
         inputs = jnp.concatenate([normal[:, :-1], lengths[:, None]], axis=1)
         is_used = self.directions[:, None, None] > 0
         return (is_used * inputs).reshape(-1, size).T
-
-    def tuned(self, scenario: Scenario) -> Scenario:
-        """With so few coordinates, JAX's own erf would take half of the time."""
-        return scenario._with(student=quick(scenario.student), teacher=quick(scenario.teacher))
 
     def settled(self, weights: Weights) -> Weights:
         momentum = weights.extra.get(MOMENTUM_WEIGHTS)
