@@ -79,6 +79,8 @@ def _in_numpy(arrays: dict[str, Any]) -> dict[str, Any]:
 def _described(result: Result) -> dict[str, Any]:
     span = (float(result.start.alpha.min()), float(result.alpha[-1]))
     settings = dataclasses.asdict(result.settings)
+    if settings.get("space") == SimulationSettings.space:  # A default is left out, as for a field.
+        del settings["space"]
     if isinstance(result, Curve) and result.method is not None:
         settings["method"] = to_text(result.method)
     described: dict[str, Any] = {"settings": settings}

@@ -41,7 +41,7 @@ from jaxscm.solver.driver import run
 from jaxscm.solver.options import MAX_STEPS, Job, Stepping
 
 PROMISE = 0.01
-# Where the runs' mean has moved by this part of their standard deviation, that may be off by a tenth.
+# Once the runs' mean has moved by this part of their deviation, that may be off by a tenth.
 MOST_DISTORTION = 0.25
 _HOPELESS = 0.3  # No lattice that we can afford would mend such an error.
 # The kicks of a drift are left out, so the derivative by it would be wrong.

@@ -113,8 +113,10 @@ def test_what_simulate_refuses(given, message):
 
 @pytest.mark.parametrize("name", ["band", "ensemble"])
 def test_a_result_comes_back_whole(name, request):
-    scm.save("again.nc", result := request.getfixturevalue(name))
-    assert jax.tree.structure(loaded := scm.load("again.nc")) == jax.tree.structure(result)
+    result = request.getfixturevalue(name)
+    scm.save("again.nc", result)
+    loaded = scm.load("again.nc")
+    assert jax.tree.structure(loaded) == jax.tree.structure(result)
     jax.tree.map(np.testing.assert_array_equal, loaded, result)
 
 
