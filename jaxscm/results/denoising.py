@@ -15,7 +15,7 @@ def noise_level(height: Series, dim: int) -> float:
 
     between_times = median_abs_deviation(np.diff(height, 2), scale="normal") / math.sqrt(6)
     # Close times hide the slow wiggles. They are about those of a sum of d squares.
-    return max(float(between_times), math.sqrt(2 / dim))
+    return math.hypot(between_times, math.sqrt(2 / dim))
 
 
 def denoised(alpha: Series, height: Series, least_turn: float) -> Series:
