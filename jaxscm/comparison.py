@@ -14,13 +14,13 @@ from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import waiting
 from jaxscm.activations.custom import ActivationLike
 from jaxscm.analysis.fastest import fastest_eta
-from jaxscm.analysis.stability import can_be_a_copy, critical_eta
-from jaxscm.analysis.thresholds import pace
+from jaxscm.analysis.specialized import pace
+from jaxscm.analysis.stability import critical_for
 from jaxscm.averages.quartic.choice import PairSeries
 from jaxscm.curves.curve import Curve
 from jaxscm.curves.solve import solve
 from jaxscm.model import Scenario, State
-from jaxscm.model.validation import as_times, check_problem, require_no_bias, require_plain_call
+from jaxscm.model.validation import as_times, check_problem, require_plain_call
 from jaxscm.objectives import time_to_error
 from jaxscm.results.reading import plateaus
 from jaxscm.results.sweep_table import STATUS_FLAGS, without_variables
@@ -53,9 +53,8 @@ def compare(
 
     Returns:
         Along `activation`: at the scenario's η, the `plateau_height` and `plateau_length` of the
-        longest plateau, and the `final_error`. Then `critical_eta`, which leaves out noise,
-        decay and drift, and `best_eta` with its `time_to_target`. `status` is the worst of the
-        runs that gave these figures.
+        longest plateau, and the `final_error`. Then `critical_eta`, and `best_eta` with its
+        `time_to_target`. `status` is the worst of the runs that gave these figures.
 
     Example:
         ```python
@@ -114,7 +113,7 @@ def _row(
     lengths = (flat["end_time"] - flat["start_time"]).values
     length, height = max(zip(lengths, flat["height"].values, strict=True), default=[np.nan] * 2)
     critical = _critical(scenario, start, options)
-    guess = critical if critical > 0 else _usual_limit(scenario, start)
+    guess = critical if 0 < critical < np.inf else _usual_limit(scenario, start)
     scanning = options | {"method": _scanning(curve)}
     eta, scanned = fastest_eta(scenario, start, float(alpha[-1]), target, guess, scanning)
     time = np.nan
@@ -138,31 +137,17 @@ def _row(
 
 
 def _critical(scenario: Scenario, start: State, options: dict[str, Any]) -> float:
-    """Of the same learning rule, with nothing that disturbs the learned state."""
-    K, M = start.R.shape
-    calm = scenario.replace(noise_std=0, weight_decay=0, drift=0)
-    learns_v = not callable(scenario.eta_v) and scenario.eta_v > 0
-    v = None if learns_v else start.v  # A second layer that learns can be any.
-    # Inputs of one variance only rescale η. Near a copy of the teacher, so does any spectrum.
-    spectrum = scenario._spectrum
-    if spectrum is not None and (np.ptp(spectrum.eigenvalues) == 0 or can_be_a_copy(calm, K, M, v)):
-        calm = calm.replace(inputs=None)
-    accuracy: Any = {name: options.get(name) for name in ("method", "resolution")}
     try:
-        require_no_bias(start, "critical_eta", "sweep eta")
-        return float(critical_eta(calm, K, M, v=v, **accuracy)) / _mean_variance(scenario)
+        found, _ = critical_for(scenario, start, options.get("method"), options.get("resolution"))
     except (SolveError, ValueError) as error:
         warn(f"There is no critical_eta. {error}", UserWarning)
         return np.nan
-
-
-def _mean_variance(scenario: Scenario) -> float:
-    return float(scenario._inputs._mean_variance())
+    return float(found)
 
 
 def _usual_limit(scenario: Scenario, start: State) -> float:
     """Roughly where learning becomes unstable. The student may have no slope, or v may be 0."""
-    speed = len(start.Q) * float(pace(scenario, start)) * _mean_variance(scenario)
+    speed = len(start.Q) * float(pace(scenario, start))
     return 4 / speed if speed > 0 else 1.0
 
 

@@ -130,13 +130,17 @@ class _Decomposition(NamedTuple):
     right: Complex[Array, "n n"]
 
 
-def spectrum(matrix: Float[Array, "n n"]) -> tuple[Complex[Array, " n"], Float[Array, "n n"]]:
+def spectrum(
+    matrix: Float[Array, "n n"], basis: Float[Array, "m n"] | None = None
+) -> tuple[Complex[Array, " n"], Float[Array, "n m"]]:
     """Eigenvalues by falling real part, and real eigenvectors of unit length as rows.
 
     A complex pair gets the real and the imaginary part of its eigenvector, which span its plane.
+    They are given as sums of the columns of `basis`, if there is one.
     """
     values, _, right = _decompose(matrix)
     rows = jnp.where(values.imag[:, None] >= 0, right.T.real, right.T.imag)
+    rows = rows if basis is None else full_dot(rows, basis.T)
     # The first of the largest entries is made positive, whichever of them rounding favours.
     large = jnp.abs(rows) >= 0.999 * jnp.abs(rows).max(axis=1, keepdims=True)
     sign = jnp.sign(jnp.take_along_axis(rows, jnp.argmax(large, axis=1)[:, None], axis=1))

@@ -3,6 +3,7 @@
 `fixed_point` and `critical_eta` are at the top level of jaxscm.
 """
 
+from jaxscm.analysis.branches import branch
 from jaxscm.analysis.points import Modes
 from jaxscm.analysis.search import find_fixed_points
 from jaxscm.analysis.stability import Convergence, convergence, largest_eta
@@ -15,6 +16,7 @@ __all__ = [
     "Modes",
     "Plateau",
     "asymptote",
+    "branch",
     "convergence",
     "find_fixed_points",
     "largest_eta",

@@ -17,8 +17,9 @@ from jaxscm._core.batching import bounded_vmap, in_turn
 from jaxscm._core.compiling import Jitted
 from jaxscm._core.precision import Scalar, by_precision, epsilon, full_dot
 from jaxscm.analysis.full_system import FullSystem
+from jaxscm.analysis.orbits import Classes
 from jaxscm.analysis.problem import Matrix, RootProblem, Vector
-from jaxscm.analysis.reduced_system import Classes, ReducedSystem
+from jaxscm.analysis.reduced_system import ReducedSystem
 from jaxscm.analysis.roots import Settled
 from jaxscm.averages import Scheme
 from jaxscm.model import equations
@@ -33,7 +34,8 @@ def repels(system: FullSystem, settled: Settled) -> Bool[Array, ""]:
     # A student with spare units learns along a family, whose zero modes the root's error lifts.
     has_learned = settled.eps_g < epsilon() ** 0.6
     lifted = by_precision(float64=3e-5, float32=1e-3) * jnp.abs(settled.jacobian).max()
-    grows = _growth(settled.jacobian) > _negligible(system, settled) + has_learned * lifted
+    growth = _growth(settled.jacobian / system.inertia[:, None])
+    grows = growth > (_negligible(system, settled) + has_learned * lifted) / system.stiffness
     return grows & system.has_jacobian(settled.z, settled.eps_g)
 
 
@@ -49,7 +51,7 @@ def symmetric_point_repels(
 
 def across_the_symmetry(system: ReducedSystem, scheme: Scheme, z: Vector) -> Matrix:
     """A matrix with the eigenvalues of all modes that break it."""
-    state = system.state(z)
+    state = system.unpack(z)
     K = len(state.Q)
     patterns = np.array(_patterns(system.sample))
     # A heavy unit stands for many, so only the rates of the others are those of the real network.
@@ -64,8 +66,7 @@ def across_the_symmetry(system: ReducedSystem, scheme: Scheme, z: Vector) -> Mat
         change = jax.jvp(rates, [jnp.zeros_like(pattern)], [pattern])[1]
         return jnp.sum(weights * change, axis=(1, 2))
 
-    size = 3 * scheme.sizes(system.scenario.student, system.scenario.teacher, *system.shape)[1]
-    return bounded_vmap(response, size)(jnp.asarray(patterns))
+    return bounded_vmap(response, 3 * system.work(scheme))(jnp.asarray(patterns))
 
 
 def _rows_of_rates(*arguments: Any) -> Array:

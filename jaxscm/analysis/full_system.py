@@ -1,12 +1,5 @@
-"""The full equations, on the independent numbers of all that moves.
+"""The full equations, on the independent numbers of all that moves."""
 
-A momentum relaxes at the rate 1/time, and m · m grows as 1/time. So a root finder gets m · m and
-the momentum's rates times `time`. Then a short time leaves the problem as well scaled as SGD's.
-"""
-
-import dataclasses
-
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,73 +7,55 @@ from jaxtyping import Array, Bool, Float
 
 from jaxscm._core.inputs import is_semidefinite
 from jaxscm._core.precision import FULL, Scalar, epsilon, full_dot
+from jaxscm._core.rates import OFF
+from jaxscm.activations.base import AbstractActivation
 from jaxscm.analysis.problem import Matrix, Point, RootProblem, Vector
+from jaxscm.analysis.unknowns import squared_lengths, with_lengths
 from jaxscm.averages import Scheme
-from jaxscm.flow.coordinates import Coordinates
-from jaxscm.model import State, covariance, declared, equations, unchecked_state
-from jaxscm.model.state import MOMENTUM
+from jaxscm.model import State, covariance, declared, equations
+from jaxscm.model.bands import with_bands
+from jaxscm.model.state import MOMENTUM, PER_BAND
+from jaxscm.model.validation import is_real_in_bands
 
 MAX_COORDINATES = 2048
 # The squared angle or relative length below which two units may in truth be parallel or as long.
 NEARLY = 3e-3
 
 
-class FullSystem(RootProblem):
-    v: Float[Array, " K"]  # Only a guess, if it is trained.
-    coordinates: Coordinates = eqx.field(static=True)
+def require_few_coordinates(count: int, remedy: str) -> None:
+    if count > MAX_COORDINATES:
+        raise ValueError(
+            f"This network has {count:,} independent overlaps, past the limit of "
+            f"{MAX_COORDINATES:,}; {remedy}, or solve from a start of your own."
+        )
 
+
+class FullSystem(RootProblem):
     def __check_init__(self) -> None:
-        if self.count > MAX_COORDINATES:
-            raise ValueError(
-                f"This network has {self.count:,} independent overlaps, past the limit of "
-                f"{MAX_COORDINATES:,}; use the symmetric subspaces of jaxscm.analysis."
-            )
+        remedy = "fewer bands" if self.unknowns.coordinates.bands else "analysis.symmetric_plateau"
+        require_few_coordinates(self.count, f"use {remedy}")
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.coordinates.K, self.coordinates.M
+        return self.unknowns.coordinates.K, self.unknowns.coordinates.M
 
     @property
     def count(self) -> int:
-        return self.coordinates.independent_size
+        return self.unknowns.coordinates.independent_size
 
     @property
     def weights(self) -> Float[Array, " L"]:
-        return self.scenario._signed_weights(self.v)
+        return self.scenario._signed_weights(self.start.v)
 
-    def pack(self, state: State) -> Vector:
-        if self.coordinates.has_momentum:
-            state = self.scenario._with_own_state(state)
-            assert state.m_m is not None
-            state = state._with(m_m=self._memory * state.m_m)
-        return self.coordinates.to_independent(state)
+    def flatten(self, state: State) -> Vector:
+        return self.unknowns.coordinates.to_independent(state)
 
-    def unpack(self, z: Vector) -> State:
-        rest = unchecked_state(None, None, self.v, jnp.zeros(()))
-        state = self.coordinates.from_independent(z, rest)
-        return state if state.m_m is None else state._with(m_m=state.m_m / self._memory)
+    def unflatten(self, z: Vector) -> State:
+        return self.unknowns.coordinates.from_independent(z, self.start)
 
-    @property
-    def _memory(self) -> Scalar:
-        assert self.scenario.optimizer is not None
-        return self.scenario.optimizer._memory()
-
-    @property
-    def inertia(self) -> Vector:
-        """`rates` over the real rates."""
-        if not self.coordinates.has_momentum:
-            return jnp.ones(self.count)
-        of_network = dataclasses.replace(self.coordinates, has_momentum=False).independent_size
-        return jnp.where(np.arange(self.count) < of_network, 1, self._memory)
-
-    def unpack_change(self, change: Vector) -> State:
-        """It is zero in the parts that do not move."""
-        return jax.jvp(self.unpack, [jnp.zeros_like(change)], [change])[1]
-
-    def rates(self, scheme: Scheme, z: Vector) -> Vector:
+    def derivatives(self, scheme: Scheme, state: State) -> State:
         averages = equations.averages_for(self.scenario, scheme)
-        rates = equations.derivatives(self.scenario, averages, self.unpack(z))
-        return self.inertia * self.pack(rates)
+        return equations.derivatives(self.scenario, averages, state)
 
     def eps_g(self, scheme: Scheme, z: Vector) -> Scalar:
         averages = equations.averages_for(self.scenario, scheme)
@@ -88,7 +63,11 @@ class FullSystem(RootProblem):
 
     def is_real(self, z: Vector) -> Bool[Array, ""]:
         state = self.unpack(z)
-        return is_semidefinite(jnp, covariance(state.Q, state.R, self.scenario.T))
+        is_real = is_semidefinite(jnp, covariance(state.Q, state.R, self.scenario.T))
+        if (spectrum := self.scenario._spectrum) is None:
+            return is_real
+        T = spectrum._teacher_shares[:, None, None] * self.scenario.T
+        return is_real & jnp.all(is_real_in_bands(jnp, covariance(state.Q_bands, state.R_bands, T)))
 
     def nearest_real(self, z: Vector) -> Vector:
         """Lengthens the units until their parts outside the teacher's span are real."""
@@ -96,7 +75,12 @@ class FullSystem(RootProblem):
         inverse = jnp.linalg.pinv(self.scenario.T, hermitian=True)
         values, vectors = jnp.linalg.eigh(state.Q - full_dot(state.R, full_dot(inverse, state.R.T)))
         lacking = full_dot(vectors * jnp.maximum(-values, 0), vectors.T)
-        return self.pack(state._with(Q=state.Q + lacking))
+        longer = state._with(Q=state.Q + lacking)
+        if (spectrum := self.scenario._spectrum) is not None:
+            longer = with_bands(spectrum, self.scenario.T, longer)
+        if self.scenario.spherical:
+            longer = with_lengths(self.scenario, longer, squared_lengths(self.scenario, self.start))
+        return self.pack(longer)
 
     def subspace(self) -> Matrix:
         return jnp.eye(self.count)
@@ -115,10 +99,14 @@ class FullSystem(RootProblem):
         return self._mixing(line / jnp.where(total > 0, total, 1))
 
     def keeping(self, guess: Vector) -> Matrix:
-        """Equal units stay equal."""
+        """Equal units stay equal, unless dropout or a term may part them."""
+        scenario = self.scenario
+        if scenario.terms or (scenario.dropout is not OFF and not scenario.small_eta):
+            return self.subspace()
         state = self.unpack(guess)
-        rates = jnp.broadcast_to(jnp.asarray(self.scenario.eta), state.v.shape)
-        rows = jnp.column_stack([state.Q, state.R, state.v, rates])
+        rates = jnp.broadcast_to(jnp.asarray(scenario.eta), state.v.shape)
+        own = [x for x in (state.bias, scenario.feedback) if x is not None]
+        rows = jnp.column_stack([state.Q, state.R, state.v, rates, *own])
         equal = jnp.all(rows[:, None] == rows, axis=-1)
         return self._mixing(equal / equal.sum(axis=1, keepdims=True))
 
@@ -126,15 +114,15 @@ class FullSystem(RootProblem):
         """What becomes of the coordinates if each unit is replaced by a mixture of them."""
 
         def mixed(z: Vector) -> Vector:
-            state = self.unpack(z)
+            state = self.unflatten(z)
             changes = {}
-            for name in ("Q", "R", *MOMENTUM):
+            for name in ("Q", "R", *PER_BAND, *MOMENTUM):
                 if (overlaps := getattr(state, name)) is None:
                     continue
                 changes[name] = jnp.matmul(mixture, overlaps, precision=FULL)
                 if declared(State)[name].dims[-1] == "k":
                     changes[name] = full_dot(changes[name], mixture.T)
-            return self.pack(state._with(**changes))
+            return self.flatten(state._with(**changes))
 
         return jax.vmap(mixed, out_axes=1)(self.subspace())
 
@@ -145,18 +133,25 @@ class FullSystem(RootProblem):
         """False where a corner of the activation makes the rates move with a square root."""
         scenario = self.scenario
         tiny = epsilon() ** 0.6
-        Q = self.unpack(z).Q
-        if not len(scenario.student.kinks):
-            return jnp.asarray(True)
-        corners = jnp.abs(scenario.student._turns()) > epsilon() ** 0.5
-        at_zero = jnp.any(corners & (scenario.student.kinks == 0))
-        norms = jnp.diagonal(Q)
-        vanishes = at_zero & jnp.any(norms <= tiny * self.size(z))
-        if scenario.small_eta:
+        state = self.unpack(z)
+        norms = jnp.diagonal(state.Q)
+        backward = scenario._rule().backward
+        own = [_corners(g, state) for g in (scenario.student, backward)]
+        on_corner = jnp.any(jnp.abs(jnp.hstack(own)) <= tiny, axis=1)
+        vanishes = jnp.any(on_corner & (norms <= tiny * self.size(z)))
+        if scenario.small_eta or not len(backward.kinks):
             return ~vanishes
-        parallel = jnp.triu((1 - tiny) * jnp.outer(norms, norms) <= Q * Q, 1)
-        as_long = jnp.abs(norms[:, None] - norms) <= tiny * norms
-        share_a_corner = corners.any() & jnp.any(parallel & (at_zero | as_long))
-        return ~(
-            vanishes | (share_a_corner & (eps_g + jnp.asarray(scenario.noise_std) ** 2 > tiny))
-        )
+        places = own[1] / jnp.sqrt(norms)[:, None]  # In standard deviations of each field.
+        mirrored = jnp.sign(state.Q)[..., None, None] * places[:, None]
+        meet = jnp.any(jnp.abs(places[:, None, :, None] - mirrored) <= tiny, axis=(2, 3))
+        parallel = jnp.triu((1 - tiny) * jnp.outer(norms, norms) <= state.Q**2, 1)
+        has_error = eps_g + jnp.asarray(scenario.noise_std) ** 2 > tiny
+        return ~(vanishes | (has_error & jnp.any(parallel & meet)))
+
+
+def _corners(g: AbstractActivation, state: State) -> Float[Array, "K kinks"]:
+    """The fields at which each unit's slope jumps, and NaN at a kink where it does not."""
+    bias = jnp.zeros_like(state.v) if state.bias is None else state.bias
+    if not len(g.kinks):
+        return jnp.zeros((len(bias), 0))
+    return jnp.where(jnp.abs(g._turns()) > epsilon() ** 0.5, g.kinks - bias[:, None], jnp.nan)

@@ -112,16 +112,19 @@ def relax(
 ) -> Point:
     """Follows the flow to where it settles, in implicit steps that grow into those of Newton."""
     identity = jnp.eye(len(guess))
+    inertia = system.inertia
 
     def step(flow: _Flow) -> _Flow:
         z, rates, jacobian = flow.point
         jacobian = full_dot(within, full_dot(jacobian, within)) - system.speed * (identity - within)
         # A step that is long for a growing mode would be drawn to an unstable root.
-        growth = jnp.linalg.eigvals(jacobian).real.max()
+        growth = jnp.linalg.eigvals(jacobian / inertia[:, None]).real.max()
         duration = 1 / jnp.maximum(1 / flow.duration, 2 * growth)
 
         def change(rates: Vector) -> Vector:
-            return jnp.linalg.solve(identity / duration - jacobian, full_dot(within, rates))
+            return jnp.linalg.solve(
+                jnp.diag(inertia) / duration - jacobian, full_dot(within, rates)
+            )
 
         move = change(rates)
         trial = system.at(scheme, full_dot(within, z + move))

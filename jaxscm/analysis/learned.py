@@ -11,6 +11,10 @@ of its equation and of −ηH. All matrices here are in orthonormal coordinates,
 
 With momentum, each eigenvector of A is a damped oscillator. Two with the eigenvalues a and b swing
 out of step. So in a steady state their part of E is damped by a + b + η time (a − b)²/2.
+
+With a spectrum, band c has the first term times λ_c and the second times p_c λ_c². A mode of E that
+stands still does so in each band, and summing those equations over λ_c gives the one above with η
+times the mean eigenvalue.
 """
 
 import functools

@@ -22,9 +22,8 @@ from jaxscm._core.inputs import (
 from jaxscm._core.precision import by_precision, epsilon
 from jaxscm.activations.base import AbstractActivation
 from jaxscm.analysis import learned
+from jaxscm.analysis.isotropy import as_isotropic, as_width
 from jaxscm.analysis.learned import Linearization, SlopeMoments
-from jaxscm.analysis.problem import require_supported
-from jaxscm.analysis.reduced_system import as_isotropic, as_width
 from jaxscm.averages import accuracy, as_method
 from jaxscm.averages.checked import checked_average
 from jaxscm.averages.quartic.choice import Sobol, TooWide
@@ -32,11 +31,13 @@ from jaxscm.model import Scenario, unchecked_state
 from jaxscm.model.coverage import warn_if_too_wide
 from jaxscm.model.schemes import as_request
 from jaxscm.model.switching import without_zeros
-from jaxscm.model.validation import check_scenario_type
+from jaxscm.model.validation import additions, check_scenario_type, require_only
+from jaxscm.rules.optimizers import momentum
 
 MAX_UNITS = 32
-# A trained second layer adds modes, but leaves the critical one as it is.
-CRITICAL_SUPPORTS = "eta_v", "optimizer"
+# These add modes, but only rescale or shift the critical one; see `learned.py`.
+_KEEP_THE_FORMULA = "eta_v", "optimizer", "inputs"
+DISTURBANCES = "noise_std", "weight_decay", "drift"
 
 
 def linearize(
@@ -47,10 +48,11 @@ def linearize(
     scenario = without_zeros(scenario)
     method, resolution = as_method(method), accuracy.as_resolution(resolution)
     name = "critical_eta" if symmetric is None else "convergence"
-    supported = CRITICAL_SUPPORTS if symmetric is None else ()
+    supported = _KEEP_THE_FORMULA if symmetric is None else ()
+    require_one_rate(scenario, name)
     valid = all_of(
         scenario._check(),
-        require_supported(scenario, name, supported),
+        require_only(scenario, name, supported, "use analysis.branch over eta"),
         _require_a_learned_state(scenario),
     )
     warn_if_too_wide(scenario, scenario.T)
@@ -92,7 +94,29 @@ def linearize(
     return jax.tree.map(exact_if_diagonal, general, orthogonal)
 
 
-def require_eta_term(scenario: Scenario) -> None:
+def has_formula(scenario: Scenario) -> bool:
+    """For the critical rate of a student that can copy the teacher. Unknown noise counts as 0."""
+    optimizer = scenario.optimizer
+    if scenario._inputs._shape_of_clouds or not (optimizer is None or type(optimizer) is momentum):
+        return False
+    bands_swing_apart = scenario._has_momentum and scenario._inputs._bands > 1
+    if bands_swing_apart and len(scenario.T) > 1 and not _is_known_isotropic(scenario):
+        return False
+    others = additions(scenario) - {*_KEEP_THE_FORMULA, *DISTURBANCES}
+    return not (others or is_disturbed(scenario))
+
+
+def is_disturbed(scenario: Scenario) -> bool:
+    rates = (getattr(scenario, name) for name in DISTURBANCES)
+    return any(callable(x) or concrete(x) for x in rates)
+
+
+def require_one_rate(scenario: Scenario, analysis: str) -> None:
+    if scenario._rates_per_unit():
+        raise ValueError(
+            f"{analysis} varies one η for all units, and does not support an eta for each unit; "
+            "use analysis.branch over eta."
+        )
     if scenario.small_eta:
         raise ValueError(
             "With small_eta=True, η only rescales time and no rate is critical; use "
@@ -117,7 +141,6 @@ def _are_close(_: object, f: Any, g: Any) -> Any:
 
 
 def _require_a_learned_state(scenario: Scenario) -> Verdict:
-    require_eta_term(scenario)
     ours, theirs = _sampled(scenario)
     differ = (
         f"The student {scenario.student!r} cannot learn {scenario.teacher!r} perfectly; give both "

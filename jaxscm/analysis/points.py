@@ -9,26 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, Int
 
+from jaxscm._core.batching import in_turn
 from jaxscm._core.compiling import Jitted
 from jaxscm._core.differentiation import nan_unless
 from jaxscm._core.errors import AccuracyWarning, Status, warn
-from jaxscm._core.inputs import Verdict, all_concrete, all_of, as_count, as_flag, concrete, require
-from jaxscm._core.linalg import spectrum
-from jaxscm._core.precision import Scalar, epsilon
+from jaxscm._core.inputs import Verdict, all_concrete, all_of, as_count, as_flag, concrete
+from jaxscm._core.linalg import pinv, spectrum
+from jaxscm._core.precision import Scalar, epsilon, full_dot
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import may_be_slow
 from jaxscm.analysis.full_system import FullSystem
 from jaxscm.analysis.iteration import descend
-from jaxscm.analysis.problem import require_fixed_points, require_steady_motion
+from jaxscm.analysis.problem import Matrix, Vector, require_steady_motion
 from jaxscm.analysis.roots import Settled, settle, unless_failed
+from jaxscm.analysis.unknowns import Unknowns
 from jaxscm.averages import Method, largest_variance
-from jaxscm.flow.coordinates import Coordinates
-from jaxscm.model import Scenario, State, unchecked_state
+from jaxscm.model import Scenario, State
 from jaxscm.model.coverage import warn_if_too_wide
 from jaxscm.model.schemes import as_request
-from jaxscm.model.state import MOMENTUM
-from jaxscm.model.switching import without_zeros
-from jaxscm.model.validation import check_problem, require_no_bias
+from jaxscm.model.switching import as_computed
+from jaxscm.model.validation import check_problem
 
 STEPS = 200
 MOST_STEPS = 100_000
@@ -43,12 +43,21 @@ _FAILURES = {
 
 
 class Modes(eqx.Module):
-    """Changes of Q, R and v, with the modes first. `modes[n]` is one of them, as a `State`."""
+    """Changes of a state, with the modes first. `modes[n]` is one of them, as a whole `State`."""
 
-    Q: Float[Array, "modes K K"]
-    R: Float[Array, "modes K M"]
-    v: Float[Array, "modes K"]
-    _momentum: dict[str, Float[Array, "modes 1 K n"]]  # Those of its overlaps, if there is one.
+    _changes: State
+
+    @property
+    def Q(self) -> Float[Array, "modes K K"]:
+        return self._changes.Q
+
+    @property
+    def R(self) -> Float[Array, "modes K M"]:
+        return self._changes.R
+
+    @property
+    def v(self) -> Float[Array, "modes K"]:
+        return self._changes.v
 
     def __len__(self) -> int:
         return self.v.shape[-2]
@@ -57,11 +66,8 @@ class Modes(eqx.Module):
     def __getitem__(self, n: Any) -> State:
         if isinstance(n, int | np.integer) and not -len(self) <= n < len(self):
             raise IndexError(f"There are {len(self)} modes, so there is no mode {n}.")
-        Q = self.Q[..., n, :, :]
-        R = self.R[..., n, :, :]
-        v = self.v[..., n, :]
-        momentum = {name: x[..., n, :, :, :] for name, x in self._momentum.items()}
-        return unchecked_state(Q, R, v, jnp.zeros(v.shape[:-1]), **momentum)
+        batch = (slice(None),) * (self.v.ndim - 2)
+        return jax.tree.map(lambda x: x[*batch, n], self._changes)
 
     def __iter__(self) -> Iterator[State]:
         return map(self.__getitem__, range(len(self)))
@@ -94,10 +100,7 @@ class FixedPoint(eqx.Module):
     @property
     @with_default_settings
     def _fastest(self) -> Scalar:
-        """The scale of the eigenvalues' errors. A momentum's own modes may be far faster."""
-        K, M = self.state.R.shape[-2:]
-        of_momentum = 0 if self.state.m_m is None else K * (K + M) + K * (K + 1) // 2
-        return jnp.sort(jnp.abs(self.eigenvalues))[..., -1 - of_momentum]
+        return fastest_of_network(self.eigenvalues, self.state)
 
     @with_default_settings
     def perturbed(self, size: Any, mode: int = 0) -> State:
@@ -118,6 +121,15 @@ class FixedPoint(eqx.Module):
             f"FixedPoint(K={K}, M={M}, ε_g={eps_g:.6g}, {modes}, largest eigenvalue "
             f"{np.real_if_close(values[0]):.6g}, status={Status(int(status)).name})"
         )
+
+
+def fastest_of_network(eigenvalues: Complex[ArrayLike, "*batch modes"], state: State) -> Array:
+    """The scale of the eigenvalues' errors. An optimiser's own modes may be far faster."""
+    K, M = state.R.shape[-2:]
+    own = 0 if state.delta_square is None else K
+    if state.m_m is not None:
+        own += state.m_m.shape[-3] * (K * (K + M) + K * (K + 1) // 2)
+    return jnp.sort(jnp.abs(eigenvalues))[..., max(-1 - own, -jnp.shape(eigenvalues)[-1])]
 
 
 @with_default_settings
@@ -143,8 +155,9 @@ def fixed_point(
     """The fixed point near `guess`, stable or not. Works under `jit`, `vmap` and `grad`.
 
     Args:
-        scenario: the learning problem, with a constant η.
-        guess: a state near the fixed point, such as one from a plateau of a curve.
+        scenario: the learning problem, with rates that do not change in time.
+        guess: a state near the fixed point, such as one from a plateau of a curve. What a run would
+            conserve keeps its value, as a second layer that does not learn or a sphere's radius.
         order, method, resolution: as for `solve`.
         max_steps: the most steps of the root finder.
         trains_v: whether `eta_v` is above 0, which adds v to the unknowns. Needed only if it is,
@@ -165,13 +178,13 @@ def fixed_point(
         ```
     """
     system, valid = as_system(scenario, guess, trains_v)
-    request = as_request(system.scenario, guess, order, method, resolution)
+    request = as_request(system.scenario, system.start, order, method, resolution)
     steps = as_count("max_steps", max_steps, MOST_STEPS)
     throw = as_flag("throw", throw)
     variance = largest_variance(guess.Q, scenario.T)
-    settled, _ = settle(descend, system, system.pack(guess), request, variance, steps, valid)
+    settled, _ = settle(descend, system, system.start, request, variance, steps, valid)
     point, has_jacobian = _with_modes(system, settled)
-    warn_if_too_wide(scenario, point.state.Q)
+    warn_if_too_wide(scenario, point.state.Q, point.state.bias)
     known = concrete(has_jacobian)
     if known is not None and not known:
         warn(
@@ -182,33 +195,44 @@ def fixed_point(
     return unless_failed(point, point.status, _FAILURES) if throw else point
 
 
-def as_system(scenario: Scenario, guess: State, trains_v: object) -> tuple[FullSystem, Verdict]:
-    valid = check_problem(scenario, guess)
-    scenario = without_zeros(scenario)
-    require_no_bias(guess, "fixed_point", "read the plateau off a curve")
-    valid = all_of(
-        valid,
-        require_fixed_points(scenario, "fixed_point", "read the plateau off a curve"),
-        require_steady_motion(scenario),
-    )
-    trains_v = bool(concrete(scenario.eta_v)) if trains_v is None else as_flag("trains_v", trains_v)
-    message = "trains_v must say whether eta_v is above 0; leave it out unless eta_v is traced."
-    agrees = require(lambda _, eta_v: (eta_v > 0) == trains_v, message, scenario.eta_v)
-    moving = ("Q", "R", "v") if trains_v else ("Q", "R")
-    K, M = guess.R.shape
-    coordinates = Coordinates(K, M, moving, has_momentum=scenario._has_momentum)
-    return FullSystem(scenario, guess.v, coordinates), all_of(valid, agrees)
+def as_system(
+    scenario: Scenario, guess: State, trains_v: object = None
+) -> tuple[FullSystem, Verdict]:
+    valid = all_of(check_problem(scenario, guess), require_steady_motion(scenario))
+    scenario, guess = as_computed(scenario, guess)
+    start = scenario._with_own_state(guess)._with(alpha=jnp.zeros(()))
+    if scenario._adapts and start.delta_square is None:  # `first_guess` fills it in.
+        start = start._with(delta_square=jnp.zeros_like(start.v))
+    unknowns, agrees = Unknowns.of(scenario, start, trains_v)
+    return FullSystem(scenario, start, unknowns), all_of(valid, agrees)
+
+
+def modes_of(
+    system: FullSystem, z: Vector, jacobian: Matrix, known: ArrayLike
+) -> tuple[Complex[Array, " modes"], Float[Array, "modes n"]]:
+    """Those that keep what is conserved. They are NaN unless the Jacobian is `known`."""
+    known &= jnp.isfinite(jacobian).all()
+    jacobian = jnp.where(known, jacobian / system.inertia[:, None], 0)
+    basis = None
+    if len(system.conserved(z)):
+        normals = jax.jacrev(system.conserved)(jnp.zeros_like(z))
+        basis = _at_right_angles(jax.lax.stop_gradient(normals))
+        # That changes nothing, but has the derivative of the subspace's own turn.
+        turned = basis - full_dot(pinv(normals, epsilon() ** 0.5), full_dot(normals, basis))
+        jacobian = full_dot(basis.T, full_dot(jacobian, turned))
+    distinct = jnp.diag(jnp.arange(1.0, len(jacobian) + 1))
+    values, vectors = spectrum(jnp.where(known, jacobian, distinct), basis)
+    return jax.lax.complex(nan_unless(known, values.real), values.imag), nan_unless(known, vectors)
+
+
+def _at_right_angles(rows: Float[Array, "rows n"]) -> Float[Array, "n others"]:
+    return in_turn(lambda x: jnp.linalg.qr(x.T, "complete")[0], rows)[:, len(rows) :]
 
 
 @Jitted
 def _with_modes(system: FullSystem, settled: Settled) -> tuple[FixedPoint, Array]:
     z, jacobian, eps_g, status, error = settled
     has_jacobian = system.has_jacobian(z, eps_g)
-    known = has_jacobian & jnp.isfinite(jacobian).all()
-    jacobian /= system.inertia[:, None]
-    values, vectors = spectrum(jnp.where(known, jacobian, jnp.diag(jnp.arange(1.0, len(z) + 1))))
-    values = jax.lax.complex(nan_unless(known, values.real), values.imag)
-    changes = jax.vmap(system.unpack_change)(nan_unless(known, vectors))
-    momentum = {name: x for name in MOMENTUM if (x := getattr(changes, name)) is not None}
-    modes = Modes(changes.Q, changes.R, changes.v, momentum)
-    return FixedPoint(system.unpack(z), eps_g, values, modes, status, error), has_jacobian
+    values, vectors = modes_of(system, z, jacobian, has_jacobian)
+    changes = jax.vmap(lambda change: jax.jvp(system.unpack, [z], [change])[1])(vectors)
+    return FixedPoint(system.unpack(z), eps_g, values, Modes(changes), status, error), has_jacobian

@@ -1,6 +1,15 @@
-"""The equations of motion on a vector of independent coordinates, as a root finder needs them."""
+"""The equations of motion on a vector z of coordinates, as a root finder needs them.
+
+An optimiser's numbers are scaled to be of order one. m · m grows as 1/time, so z holds it times
+`time`. Adam's V may be tiny, so z holds ln V and m/√V. They relax at the rates 1/time and
+1/square_time, so their rates are multiplied by those times, which is the `inertia`.
+
+What the flow conserves is pulled back to its value at the start. That changes no root which has
+those values, and turns each zero mode that it would give into a quick decay. `Modes` leave it out.
+"""
 
 import abc
+import math
 from typing import NamedTuple
 
 import equinox as eqx
@@ -9,17 +18,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxscm._core.batching import bounded_vmap, in_turn
+from jaxscm._core.compiling import Jitted
 from jaxscm._core.inputs import Verdict, require
 from jaxscm._core.precision import Scalar, epsilon, full_dot
+from jaxscm.analysis.unknowns import Unknowns
 from jaxscm.averages import Scheme
-from jaxscm.model import Scenario
-from jaxscm.model.validation import require_only
-from jaxscm.rules.optimizers import momentum
+from jaxscm.flow import reach
+from jaxscm.model import Scenario, State, equations
+from jaxscm.model.state import MOMENTUM
 
-FIXED_POINT_SUPPORTS = (
-    *("noise_std", "weight_decay", "drift", "eta_v"),
-    *("loss", "classify", "label_flip", "clusters", "optimizer"),
-)
+_LOG_UNIT = 4  # Of ln V.
 
 Vector = Float[Array, " n"]
 Matrix = Float[Array, "n n"]
@@ -33,6 +41,8 @@ class Point(NamedTuple):
 
 class RootProblem(eqx.Module):
     problem: Scenario
+    start: State  # It gives the parts that do not move, and the values of what is conserved.
+    unknowns: Unknowns = eqx.field(static=True)
 
     @property
     def scenario(self) -> Scenario:
@@ -40,7 +50,14 @@ class RootProblem(eqx.Module):
         return self.problem
 
     @abc.abstractmethod
-    def rates(self, scheme: Scheme, z: Vector) -> Vector: ...
+    def flatten(self, state: State) -> Vector:
+        """Its independent numbers, as they are."""
+
+    @abc.abstractmethod
+    def unflatten(self, z: Vector) -> State: ...
+
+    @abc.abstractmethod
+    def derivatives(self, scheme: Scheme, state: State) -> State: ...
 
     @abc.abstractmethod
     def eps_g(self, scheme: Scheme, z: Vector) -> Scalar: ...
@@ -75,12 +92,57 @@ class RootProblem(eqx.Module):
     def speed(self) -> Scalar:
         """The rate at which a typical mode relaxes."""
         (eta, terms), weights = self.problem._speeds(jnp.zeros(())), jnp.abs(self.weights)
-        return eta * weights.min(initial=1, where=weights > 0) ** 2 + terms
+        forward = weights.min(initial=1, where=weights > 0)
+        feedback = self.problem.feedback
+        return eta * forward * (forward if feedback is None else jnp.abs(feedback).max()) + terms
 
     @property
     def stiffness(self) -> Scalar | float:
-        """By what factor the width alone lifts the fastest mode above the others."""
-        return 1.0
+        """By what factor the problem's form alone lifts the fastest mode above the others."""
+        return spread_of_inputs(self.problem)
+
+    def pack(self, state: State) -> Vector:
+        if (V := state.delta_square) is not None:
+            state = state._with(delta_square=jnp.log(V) / _LOG_UNIT)
+        if state.m_m is not None:
+            state = state._with(m_m=self._memory * state.m_m)
+            state = state if V is None else reach.with_momentum_times(V**-0.5, state)
+        return self.flatten(state)
+
+    def unpack(self, z: Vector) -> State:
+        state = self.unflatten(z)
+        if (V := state.delta_square) is not None:
+            state = state._with(delta_square=(V := jnp.exp(_LOG_UNIT * V)))
+        if state.m_m is not None:
+            state = state._with(m_m=state.m_m / self._memory)
+            state = state if V is None else reach.with_momentum_times(V**0.5, state)
+        return state
+
+    @property
+    def _memory(self) -> Scalar:
+        assert self.problem.optimizer is not None
+        return self.problem.optimizer._memory()
+
+    @property
+    def inertia(self) -> Vector:
+        """`rates` over the real rates."""
+        ones = jax.tree.map(jnp.ones_like, self.start)
+        times = {x: self._memory * y for x in MOMENTUM if (y := getattr(ones, x)) is not None}
+        if self.problem.optimizer is not None and self.problem._adapts:
+            times["delta_square"] = self.problem.optimizer._square_memory() * ones.v
+        return self.flatten(ones._with(**times))
+
+    def conserved(self, z: Vector) -> Float[Array, " conserved"]:
+        return self.unknowns.conserved(self.scenario, self.unflatten(z))
+
+    def rates(self, scheme: Scheme, z: Vector) -> Vector:
+        state = self.unpack(z)
+        rates = jax.jvp(self.pack, [state], [self.derivatives(scheme, state)])[1]
+        wanted = self.unknowns.conserved(self.scenario, self.start)
+        if len(wanted):
+            values, pull = jax.vjp(self.conserved, z)
+            rates -= self.speed * pull(values - wanted)[0]
+        return self.inertia * rates
 
     def keeping(self, guess: Vector) -> Matrix:
         """The projector onto that part of the subspace which the flow from a guess cannot leave."""
@@ -106,9 +168,14 @@ class RootProblem(eqx.Module):
         def along(direction: Vector) -> tuple[Vector, Vector]:
             return jax.jvp(lambda z: self.rates(scheme, z), (z,), (direction,))
 
-        size = scheme.sizes(self.scenario.student, self.scenario.teacher, *self.shape)[1]
-        rates, columns = bounded_vmap(along, size)(jnp.eye(len(z)))
+        rates, columns = bounded_vmap(along, self.work(scheme))(jnp.eye(len(z)))
         return Point(z, rates[0], columns.T)
+
+    def work(self, scheme: Scheme) -> int:
+        """Roughly how many numbers the rates hold in memory."""
+        *_, student, teacher = self.scenario._activations()
+        clouds = math.prod(self.problem._inputs._shape_of_clouds)
+        return clouds * scheme.sizes(student, teacher, *self.shape)[1]
 
     def residual(self, point: Point) -> Scalar:
         """The largest rate, relative to the terms that have to cancel in it."""
@@ -121,34 +188,23 @@ class RootProblem(eqx.Module):
         return self.residual(point) <= epsilon() ** 0.7
 
 
-def require_fixed_points(scenario: Scenario, analysis: str, remedy: str) -> Verdict:
-    """Refuses what `fixed_point` does not take."""
+@Jitted
+def first_guess(system: RootProblem, scheme: Scheme, state: State) -> Vector:
+    """Adam's V begins at its mean, unless the state has one above 0."""
+    scenario = system.scenario
     if scenario._adapts:
-        raise ValueError(
-            f"{analysis} does not support the optimizer {scenario.optimizer!r}; leave it out, or "
-            f"{remedy}."
-        )
-    return require_only(scenario, analysis, FIXED_POINT_SUPPORTS, remedy)
+        averages = equations.averages_for(scenario, scheme)
+        mean = jnp.diagonal(equations.context(scenario, averages, state).N)
+        given = 0 * mean if state.delta_square is None else state.delta_square
+        V = jnp.where(given > 0, given, jnp.maximum(mean, epsilon() ** 0.5))
+        state = state._with(delta_square=V)
+    return system.pack(state)
 
 
-def require_supported(scenario: Scenario, analysis: str, supported: tuple[str, ...]) -> Verdict:
-    """For an analysis that takes one η for all units, and of the other fields only these."""
-    # `fixed_point` is the remedy only if it takes all that is on.
-    require_fixed_points(scenario, analysis, "use solve or sweep")
-    if scenario._rates_per_unit():
-        raise ValueError(f"{analysis} does not support an eta for each unit; try fixed_point.")
-    return require_only(scenario, analysis, supported, "try fixed_point")
-
-
-def require_momentum_alone(scenario: Scenario, analysis: str) -> None:
-    optimizer = scenario.optimizer
-    if optimizer is not None and type(optimizer) is not momentum:
-        remedy = "sweep eta" if optimizer._adapts else "try fixed_point"
-        raise ValueError(
-            f"{analysis} does not support the optimizer {optimizer!r}, but only momentum; {remedy}."
-        )
-    for path in scenario._schedules().keys() & {"optimizer.time"}:
-        raise ValueError(f"{analysis} needs a constant {path}; give a number.")
+def spread_of_inputs(scenario: Scenario) -> Scalar | float:
+    """The quickest band's pace over the slowest's."""
+    spectrum = scenario._spectrum
+    return 1.0 if spectrum is None else spectrum.eigenvalues.max() / spectrum.eigenvalues.min()
 
 
 def require_steady_motion(scenario: Scenario) -> Verdict:

@@ -33,9 +33,10 @@ from jaxscm._core.linalg import pinv
 from jaxscm._core.precision import Scalar, by_precision, epsilon, full_dot
 from jaxscm._core.settings import with_default_settings
 from jaxscm.analysis.iteration import Iteration, Steps
-from jaxscm.analysis.problem import Matrix, Point, RootProblem, Vector
+from jaxscm.analysis.problem import Matrix, Point, RootProblem, Vector, first_guess
 from jaxscm.averages import Errors, Request, Scheme, refine
 from jaxscm.averages.accuracy import estimate_errors, pairs_may_err
+from jaxscm.model import State
 
 Result = TypeVar("Result")
 
@@ -64,19 +65,20 @@ class Settled(NamedTuple):
 def settle(
     iterate: Iteration,
     system: RootProblem,
-    guess: Vector,
+    guess: State,
     request: Request,
     variance: float | None,
     steps: int,
     valid: Verdict,
 ) -> tuple[Settled, Scheme]:
     """Also the scheme that it has used."""
-    # Refining pairs is cheap, so aim well below the promise.
-    request = replace(request, pair_share=by_precision(float64=1e-2, float32=1))
+    request = for_roots(request)
 
     def attempt(scheme: Scheme) -> tuple[tuple[Settled, Errors, Scalar], Errors | None]:
-        root = locate(iterate, system, scheme, guess, jnp.asarray(steps))
-        errors, rounding = _errors(*jax.lax.stop_gradient((system, scheme, root)), variance or 0.0)
+        z = first_guess(system, scheme, guess)
+        root = locate(iterate, system, scheme, z, jnp.asarray(steps))
+        fixed = jax.lax.stop_gradient((system, scheme, root))
+        errors, rounding = errors_of(*fixed, variance or 0.0)
         settled = _judged(system, scheme, root, errors, rounding, jnp.asarray(valid))
         status = concrete(settled.status)
         refinable = (
@@ -95,6 +97,11 @@ def settle(
     return settled, used
 
 
+def for_roots(request: Request) -> Request:
+    """Refining pairs is cheap, so a root aims well below their promise."""
+    return replace(request, pair_share=by_precision(float64=1e-2, float32=1))
+
+
 @jax.jit
 def failed_if(fails: Bool[Array, ""], status: int, settled: Settled) -> Settled:
     """Bad input stays that."""
@@ -105,7 +112,7 @@ def failed_if(fails: Bool[Array, ""], status: int, settled: Settled) -> Settled:
 
 
 @Jitted
-def _errors(
+def errors_of(
     system: RootProblem, scheme: Scheme, root: Root, variance: float
 ) -> tuple[Errors, Scalar]:
     """The errors that come from the averages, and the one that comes from rounding."""
@@ -127,7 +134,7 @@ def _errors(
         point = root.point if scheme.eta_term is None else system.at(pairs_only, z)
         return gap(point, finer.without_eta_term())
 
-    inexact = pairs_may_err(scheme, (system.scenario.student, system.scenario.teacher))
+    inexact = pairs_may_err(scheme, system.scenario._activations())
     in_eta_term, largest = functools.partial(gap, root.point), z.max(initial=variance)
     errors = estimate_errors(scheme, in_pairs if inexact else None, in_eta_term, largest)
     return errors, system.rounding_error(root.point, root.merging)
@@ -225,7 +232,7 @@ def _locate_jvp(primals: PyTree, tangents: PyTree, *, iterate: Iteration) -> tup
     forces = jax.jacfwd(lambda numbers: varied(numbers).rates(scheme, z))(numbers)
     slopes = full_dot(response(system, root), forces)
     unbalanced = jnp.abs(full_dot(jacobian, slopes) + forces).max(axis=0)
-    balanced = unbalanced <= _negligible() * (100 * jnp.abs(forces).max(axis=0) + system.speed)
+    balanced = unbalanced <= negligible() * (100 * jnp.abs(forces).max(axis=0) + system.speed)
     shift = full_dot(slopes, spoiled_unless(balanced, change))
     turn = jax.jvp(lambda z, n: varied(n).at(scheme, z).jacobian, (z, numbers), (shift, change))[1]
     return root, no_tangent(root)._replace(point=Point(shift, None, turn))  # type: ignore[arg-type]
@@ -235,14 +242,14 @@ def response(system: RootProblem, root: Root) -> Matrix:
     """How far the root moves for a change of the rates. At a multiple root, equal units stay so."""
     within = jnp.where(_is_regular(system, root.point), system.subspace(), root.merging)
     restricted = full_dot(root.point.jacobian, within)
-    return -full_dot(within, pinv(restricted, _negligible() / system.stiffness))
+    return -full_dot(within, pinv(restricted, negligible() / system.stiffness))
 
 
 def _is_regular(system: RootProblem, point: Point) -> Bool[Array, ""]:
     strengths = system.strengths(point, system.subspace())
-    return strengths[1] > _negligible() / system.stiffness * strengths[0]
+    return strengths[1] > negligible() / system.stiffness * strengths[0]
 
 
-def _negligible() -> float:
+def negligible() -> float:
     """The relative size of a zero mode, which the error of the root itself lifts off zero."""
     return by_precision(float64=1e-7, float32=1e-4)

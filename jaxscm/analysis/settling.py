@@ -11,7 +11,7 @@ from jaxscm.analysis.attraction import repels
 from jaxscm.analysis.iteration import Iteration, descend, relax
 from jaxscm.analysis.points import STEPS, as_system
 from jaxscm.analysis.roots import Settled, failed_if, settle
-from jaxscm.analysis.thresholds import end_of_run, specialized_start
+from jaxscm.analysis.specialized import end_of_run, specialized_start
 from jaxscm.averages import largest_variance
 from jaxscm.model import Scenario, State
 from jaxscm.model.schemes import as_request
@@ -19,21 +19,25 @@ from jaxscm.model.schemes import as_request
 RELAXING_STEPS = 1000
 
 
-def attractor(scenario: Scenario, v: Any, accuracy: dict[str, Any]) -> tuple[Settled, State]:
-    """For a student with the second layer `v`. `accuracy` holds the options of the averages."""
-    start = specialized_start(scenario, len(v))._with(v=v)
-    system, valid = as_system(scenario, start, None)
+def attractor(
+    scenario: Scenario, K: int, trains_v: object, accuracy: dict[str, Any]
+) -> tuple[Settled, State]:
+    """`accuracy` holds the options of the averages."""
+    system, valid = as_system(scenario, specialized_start(scenario, K), trains_v)
+    system.unknowns.require_free_units()
+    scenario, start = system.scenario, system.start
     request = as_request(scenario, start, **accuracy)
 
     def from_guess(iterate: Iteration, guess: State, steps: int) -> tuple[Settled, Any]:
         variance = largest_variance(guess.Q, scenario.T)
-        settled, _ = settle(iterate, system, system.pack(guess), request, variance, steps, valid)
+        settled, _ = settle(iterate, system, guess, request, variance, steps, valid)
         return settled, repels(*jax.lax.stop_gradient((system, settled)))
 
-    if len(v) <= len(scenario.T):
+    if len(scenario.T) >= K and system.unknowns.coordinates.fields == ("Q", "R"):
         settled, is_saddle = from_guess(relax, start, RELAXING_STEPS)
     else:
-        # Spare units fade or merge ever more slowly, and a root finder takes that last part best.
+        # A run is cheaper than `relax` for many unknowns. Spare units fade or merge ever more
+        # slowly, and a root finder takes that last part best.
         end = end_of_run(scenario, start, **accuracy)
         settled, is_saddle = from_guess(descend, end, STEPS)
         settled = failed_if(~(end.Q.max() < RUNAWAY / 10), Status.DIVERGED, settled)

@@ -20,29 +20,20 @@ from jaxscm._core.inputs import (
 )
 from jaxscm._core.linalg import eigvalsh, whitening
 from jaxscm._core.precision import Scalar, epsilon, full_dot
+from jaxscm._core.rates import OFF
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import may_be_slow
+from jaxscm.analysis.isotropy import as_width, widened
 from jaxscm.analysis.learned import Linearization
-from jaxscm.analysis.linearizing import (
-    CRITICAL_SUPPORTS,
-    linearize,
-    may_copy_teacher,
-    require_eta_term,
-)
-from jaxscm.analysis.problem import require_momentum_alone, require_supported
-from jaxscm.analysis.reduced_system import as_width, widened
-from jaxscm.analysis.thresholds import Followed, Search, require_few_units, specialized_start
+from jaxscm.analysis.linearizing import has_formula, linearize, may_copy_teacher, require_one_rate
+from jaxscm.analysis.problem import require_steady_motion
+from jaxscm.analysis.specialized import require_few_units, specialized_start
+from jaxscm.analysis.thresholds import Followed, Search
+from jaxscm.analysis.unknowns import squared_lengths
 from jaxscm.averages import Method
 from jaxscm.model import Scenario, State
 from jaxscm.model.switching import without_zero_bias, without_zeros
-from jaxscm.model.validation import (
-    check_problem,
-    check_scenario_type,
-    require_no_bias,
-    require_only,
-    require_plain_call,
-)
-from jaxscm.rules.optimizers import momentum
+from jaxscm.model.validation import check_problem, check_scenario_type, require_plain_call
 
 
 class Convergence(eqx.Module):
@@ -101,19 +92,21 @@ def critical_eta(
     """The largest η at which the state that a specialised student ends in is stable.
 
     This is local; see `analysis.largest_eta`. The scenario's own η is ignored. If the student can
-    be a copy of the teacher, the rate has a formula, and works under `jit`, `vmap` and `grad`.
-    Otherwise that state is followed as η rises, for K + M up to 24.
+    be a copy of the teacher, in the plain model with any spectrum, the rate has a formula and works
+    under `jit`, `vmap` and `grad`. Otherwise that state is followed as η rises, for K + M up to 24,
+    until it is lost. The result is infinite if it never is.
 
     Args:
-        scenario: with no noise, decay or drift, and with SGD or momentum.
+        scenario: with steady rates. Biases and lengths that do not learn are the teacher's.
         K, M: the widths, which are that of T by default. K alone sets both, if T has one unit or
             K. For an M that is not T's, T must be isotropic, and gives the norm.
         v: the student's second layer; by default the teacher's.
         method, resolution: as for `solve`.
 
     Raises:
-        ValueError: for a scenario that it does not support.
-        SolveError: if the student settles at no rate.
+        ValueError: for `small_eta`, for an η for each unit, and for a schedule of another rate.
+        SolveError: if the student settles at no rate, or if noise, decay or drift keep it from
+            specialising at any.
 
     Example:
         ```python
@@ -122,7 +115,19 @@ def critical_eta(
         print(scm.critical_eta(scm.Scenario("tanh", "tanh", [[1]]), K=10))
         ```
     """
-    return _critical(scenario, K, M, v, method, resolution)[0]
+    check_scenario_type(scenario)
+    K = None if K is None else as_width("K", K, 1)
+    if M is None and _is_another_width(K, scenario):
+        raise ValueError(
+            f"K is {K} and T has {len(scenario.T)} units, so M is ambiguous; give "
+            f"M={len(scenario.T)} for this teacher, or M={K} for one as wide as the student."
+        )
+    M = K or len(scenario.T) if M is None else as_width("M", M, 1)
+    K = K or M
+    own = None if v is None else as_floats("v", v, None)
+    if own is not None and own.shape not in ((), (K,)):
+        raise ValueError(f"v must be one number, or one for each of {K} units, got {own.shape}.")
+    return _critical(scenario, K, M, {"v": own}, method, resolution)[0]
 
 
 @may_be_slow
@@ -145,57 +150,56 @@ def largest_eta(
     """
     require_plain_call("largest_eta", scenario, start)
     check_problem(scenario, start)
-    require_no_bias(start, "largest_eta", "sweep eta")
-    scenario = without_zeros(scenario)
-    start = without_zero_bias(start)
-    require_only(scenario, "largest_eta", CRITICAL_SUPPORTS, "sweep eta")
-    require_momentum_alone(scenario, "largest_eta")
-    search = Search.of(scenario, start, method, resolution)
-    v = None if concrete(scenario.eta_v) else start.v  # A second layer that learns can be any.
-    critical, found = _critical(scenario, len(start.Q), len(scenario.T), v, method, resolution)
+    require_one_rate(scenario, "largest_eta")
+    search = Search.of(scenario.replace(eta=1.0), start, method, resolution)
+    critical, found = critical_for(scenario, start, method, resolution)
     return jnp.asarray(search.largest_converging(start, float(critical), found))
 
 
+def critical_for(
+    scenario: Scenario, start: State, method: Any, resolution: Any
+) -> tuple[Scalar, Followed | None]:
+    """Of a student that keeps what a run from `start` keeps. What learns can be anything."""
+    held: dict[str, Any] = {}
+    if not (callable(scenario.eta_v) or scenario.eta_v > 0):
+        held["v"] = start.v
+    scenario, start = without_zeros(scenario), without_zero_bias(start)
+    if scenario.eta_bias is OFF and not (start.bias is None and scenario.teacher_bias is None):
+        held["bias"] = jnp.zeros_like(start.v) if start.bias is None else start.bias
+    if scenario.spherical:
+        held["lengths"] = squared_lengths(scenario, start)
+    return _critical(scenario, *start.R.shape, held, method, resolution)
+
+
 def _critical(
-    scenario: Scenario, K: Any, M: Any, v: Any, method: Any, resolution: Any
+    scenario: Scenario, K: int, M: int, held: dict[str, Any], method: Any, resolution: Any
 ) -> tuple[Scalar, Followed | None]:
     """Also the states that were followed, if it has no formula."""
-    check_scenario_type(scenario)
-    require_momentum_alone(scenario, "critical_eta")
-    K = None if K is None else as_width("K", K, 1)
-    if M is None and _is_another_width(K, scenario):
-        raise ValueError(
-            f"K is {K} and T has {len(scenario.T)} units, so M is ambiguous; give "
-            f"M={len(scenario.T)} for this teacher, or M={K} for one as wide as the student."
-        )
-    M = K or len(scenario.T) if M is None else as_width("M", M, 1)
-    K = K or M
-    own = None if v is None else as_floats("v", v, None)
-    if own is not None and own.shape not in ((), (K,)):
-        raise ValueError(f"v must be one number, or one for each of {K} units, got {own.shape}.")
-    if can_be_a_copy(scenario, K, M, own):
-        width = None if len(scenario.T) == M else M
-        linear = linearize(scenario, width, None, method, resolution)
-        if isinstance(scenario.optimizer, momentum) and scenario._has_momentum:
-            # In a steady state, momentum only takes this from the η² term; see `learned.py`.
-            lost = scenario.optimizer._memory() / 2 * linear.detuning
-            linear = linear._replace(kicks=linear.kicks - lost)
-        return _threshold(linear, 0.0), None
-    require_eta_term(scenario := without_zeros(scenario))
-    require_supported(scenario, "critical_eta", CRITICAL_SUPPORTS)
-    require_few_units(K + M)
-    scenario = widened(scenario, M).replace(eta=1.0)
-    start = specialized_start(scenario, K)
-    if own is not None:
-        start = State(start.Q, start.R, own if own.ndim else own * np.ones(K))
-    found = Search.of(scenario, start, method, resolution).follow()
-    return jnp.asarray(found.etas[-1]), found
-
-
-def can_be_a_copy(scenario: Scenario, K: int, M: int, v: Any) -> bool:
-    """Whether the student can equal its teacher, so that the critical rate has a formula."""
+    require_one_rate(scenario, "critical_eta")
+    scenario = without_zeros(scenario)
+    v = held.get("v")
     has_same_weights = v is None or _are_the_same(v, scenario._teacher_weights())
-    return K == M and has_same_weights and may_copy_teacher(scenario)
+    is_alike = K == M and has_same_weights and "bias" not in held
+    if is_alike and has_formula(scenario) and may_copy_teacher(scenario):
+        return _by_formula(scenario, M, method, resolution), None
+    require_few_units(K + M)
+    scenario = widened(scenario.replace(eta=1.0), K, M)
+    require_plain_call("The search for this critical rate", scenario, held)
+    require_steady_motion(scenario)
+    start = specialized_start(scenario, K, **held)
+    found = Search.of(scenario, start, method, resolution).follow()
+    return jnp.asarray(found.critical), found
+
+
+def _by_formula(scenario: Scenario, M: int, method: Any, resolution: Any) -> Scalar:
+    """See `learned.py`."""
+    linear = linearize(scenario, None if len(scenario.T) == M else M, None, method, resolution)
+    if scenario.optimizer is not None and scenario._has_momentum:
+        if "optimizer.time" in scenario._schedules():
+            raise ValueError("critical_eta needs a constant optimizer.time; give a number.")
+        lost = scenario.optimizer._memory() / 2 * linear.detuning
+        linear = linear._replace(kicks=linear.kicks - lost)
+    return _threshold(linear, 0.0) / scenario._inputs._mean_variance()
 
 
 def _is_another_width(K: int | None, scenario: Scenario) -> bool:

@@ -8,20 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxscm._core.compiling import Jitted
 from jaxscm._core.errors import SolveError, Status
-from jaxscm._core.inputs import Verdict, all_of, as_flag, concrete, show
+from jaxscm._core.inputs import Verdict, all_of, as_flag, concrete, require, show
 from jaxscm._core.precision import Scalar
+from jaxscm._core.rates import OFF
 from jaxscm._core.settings import with_default_settings
 from jaxscm._core.waiting import may_be_slow
-from jaxscm.analysis import reduced_system
 from jaxscm.analysis.attraction import APART, symmetric_point_repels
+from jaxscm.analysis.isotropy import as_uniform, as_width, may_be_uniform, widened
 from jaxscm.analysis.iteration import relax
+from jaxscm.analysis.orbits import Classes, Orbits, tied
 from jaxscm.analysis.points import time_to_grow
-from jaxscm.analysis.problem import require_steady_motion, require_supported
-from jaxscm.analysis.reduced_system import Classes, ReducedSystem
+from jaxscm.analysis.problem import require_steady_motion
+from jaxscm.analysis.reduced_system import TWO_UNITS, ReducedSystem, takes_any_width
 from jaxscm.analysis.roots import Settled, failed_if, settle, unless_failed
 from jaxscm.analysis.settling import RELAXING_STEPS, attractor
-from jaxscm.analysis.thresholds import MOST_UNITS_IN_FULL, require_few_units
+from jaxscm.analysis.specialized import MOST_UNITS_IN_FULL, require_few_units
 from jaxscm.averages import Method, Scheme, largest_variance
 from jaxscm.model import MAX_UNITS, Scenario, State
 from jaxscm.model.coverage import warn_if_too_wide
@@ -30,7 +33,7 @@ from jaxscm.model.switching import without_zeros
 from jaxscm.model.validation import check_scenario_type
 
 _OUTCOME = "eps_g", "status", "truncation_error"
-_SUPPORTED = "noise_std", "weight_decay", "drift"
+_SPECIALIZED = np.array([1.0, 0, 1, 0, 0])  # Q, C, R, S and U, over T.
 _FAILURES = {
     Status.DIVERGED: "The student does not settle: its norms grow without bound, or "
     "leave what real vectors can have. Lower eta, or use small_eta=True.",
@@ -49,19 +52,25 @@ class _SymmetricPoint(eqx.Module):
     C: Scalar
     R: Scalar
     v: Scalar
+    bias: Scalar
     eps_g: Scalar
     status: Int[Array, ""]
     truncation_error: Scalar
     K: int = eqx.field(static=True)
     M: int = eqx.field(static=True)
+    _sample: State
+    _orbits: Orbits | None = eqx.field(static=True)  # None if the sample is the whole network.
 
+    @property
     @with_default_settings
-    def _state(self, S: Scalar, U: Scalar) -> State:
+    def state(self) -> State:
+        """All overlaps, as a start for `solve` or a guess for `fixed_point`."""
+        if self._orbits is None:
+            return self._sample
         if max(self.K, self.M) > MAX_UNITS:
             raise ValueError(f"A State has at most {MAX_UNITS} units; use Q, C and R instead.")
-        paired = min(self.K, self.M)
-        z = jnp.stack([self.Q, self.C, self.R, S, U])
-        return reduced_system.expand(z, Classes(self.K, paired, self.M - paired), self.v)
+        numbers = self._orbits.gather(self._sample)
+        return self._orbits.spread(numbers, _counts(self.K, self.M), self._sample)
 
     def _described(self, *names: str) -> str:
         listed = ", ".join(f"{name}={show(getattr(self, name))}" for name in names)
@@ -71,24 +80,21 @@ class _SymmetricPoint(eqx.Module):
 
 
 class Plateau(_SymmetricPoint):
-    """Units that are all alike and see all teachers alike: Q_ii = Q, Q_ik = C, R_in = R, v_i = v.
+    """Units that are all alike and see all teachers alike: Q_ii = Q, Q_ik = C, R_in = R.
 
+    `v` and `bias` are those of each unit.
     `escape_time` is the α over which specialisation grows e-fold, and infinite if it does not.
     `eps_g`, `status` and `truncation_error` are those of a `FixedPoint`.
     """
 
     escape_time: Scalar
 
-    @property
-    def state(self) -> State:
-        return self._state(self.R, self.R)
-
     def __repr__(self) -> str:
         return self._described("Q", "C", "R", "eps_g", "escape_time")
 
 
 class Asymptote(_SymmetricPoint):
-    """Unit i has taken teacher i: Q_ii = Q, Q_ik = C, R_ii = R and v_i = v.
+    """Unit i has taken teacher i: Q_ii = Q, Q_ik = C, R_ii = R, with a `v` and a `bias`.
 
     R_in is S for a teacher that another unit has taken, and U for the rest, or NaN if K ≥ M.
     Where the units differ, as for K > M, the numbers are means over the first min(K, M) of them,
@@ -98,13 +104,6 @@ class Asymptote(_SymmetricPoint):
 
     S: Scalar
     U: Scalar
-    _whole: State | None = None
-
-    @property
-    def state(self) -> State:
-        if self._whole is not None:
-            return self._whole
-        return self._state(self.S, self.U if self.M > self.K else self.S)
 
     def __repr__(self) -> str:
         return self._described("Q", "C", "R", "S", "U", "eps_g")
@@ -121,27 +120,39 @@ def symmetric_plateau(
     order: int | None = None,
     method: Method | str | None = None,
     resolution: int | None = None,
+    trains_v: bool | None = None,
     throw: bool = True,
 ) -> Plateau:
     """Where a student settles before it specialises. Works under `jit`, `vmap` and `grad`.
 
     Args:
-        scenario: with a constant η, an isotropic teacher and a fixed second layer. Every weight
-            of the student's is the teacher's.
+        scenario: with steady rates, and with nothing that tells its units apart. A second layer,
+            biases or lengths that do not learn are the teacher's.
         K, M: the widths, from 2 to 10,000. M defaults to the width of T, or to K if T is 1 × 1,
-            and K defaults to M. Beyond that, only the common norm is read from T.
+            and K defaults to M. Beyond that, only the common norm is read from T. With clusters,
+            a term, classes, sign descent or another loss than the squared one, K + M is at most 24.
         identical: keep all units equal, Q = C, even if that is unstable.
-        order, method, resolution, throw: as for `fixed_point`.
+        order, method, resolution, trains_v, throw: as for `fixed_point`.
     """
     K, M = _as_widths(scenario, K, M)
-    ties = reduced_system.tied(students=as_flag("identical", identical), teachers=3)
-    seed = 0.1 / (K * M) ** 0.5
-    start = np.array([0.5, 0, seed, seed, seed])
+    identical = as_flag("identical", identical)
     throw = as_flag("throw", throw)
+    scenario, valid = _checked(scenario)
+    if identical and scenario.dropout is not OFF and not scenario.small_eta:
+        raise ValueError("dropout parts identical units; leave identical out, or set small_eta.")
+    counts, most = Classes(K, 2, M - 2), TWO_UNITS
+    if not takes_any_width(scenario):
+        require_few_units(K + M)
+        counts = most = _counts(K, M)
+    uniform, is_uniform = as_uniform(scenario)
+    overlap = 0.1 / (K * M) ** 0.5
+    guess = np.array([0.5, 0.5 * identical, overlap, overlap, overlap])
+    system, agrees = ReducedSystem.of(uniform, counts, tied(identical, 3), guess, most, trains_v)
     accuracy = {"order": order, "method": method, "resolution": resolution}
-    system, settled, _ = _settle(scenario, Classes(K, 2, M - 2), ties, start, accuracy)
+    settled, _ = _settle(system, all_of(valid, is_uniform, agrees), accuracy)
     settled = _reported(settled, throw)
-    escape_time = time_to_grow(system.escape_rate(settled.jacobian), system.speed / K)
+    escape_rate = _escape_rate(system, settled.jacobian)
+    escape_time = time_to_grow(escape_rate, system.speed / system.stiffness)
     return Plateau(**_common(system, settled), K=K, M=M, escape_time=escape_time)
 
 
@@ -155,30 +166,40 @@ def asymptote(
     order: int | None = None,
     method: Method | str | None = None,
     resolution: int | None = None,
+    trains_v: bool | None = None,
     throw: bool = True,
 ) -> Asymptote:
     """Where a student settles if each unit starts as one of the teacher's.
 
-    The arguments are those of `symmetric_plateau`. The state attracts in every direction. Spare
-    student units break the symmetry, and so does a run that leaves a symmetric saddle. The full
-    equations are then solved, for K + M up to 24. Under `jit` and `vmap`, a saddle is a failure.
+    The arguments are those of `symmetric_plateau`, but the units may differ. The state attracts in
+    every direction. If it is symmetric and only Q and R move, any width will do. Otherwise the full
+    equations are solved, for K + M up to 24. Under `jit` and `vmap`, a saddle is a failure.
     """
     K, M = _as_widths(scenario, K, M, least=1)
     throw = as_flag("throw", throw)
     accuracy = {"order": order, "method": method, "resolution": resolution}
-    if K > M:
+    scenario, valid = _checked(scenario)
+
+    def in_full() -> Asymptote:
         require_few_units(K + M)
-        return _without_symmetry(scenario, K, M, accuracy, throw)
+        return _without_symmetry(widened(scenario, K, M), K, trains_v, accuracy, throw)
+
+    if not (1 < K <= M and takes_any_width(scenario) and may_be_uniform(scenario)):
+        return in_full()
     ties = np.eye(5)
     if K == M:  # There is no U, so it follows S.
         ties[3:, 3:] = 0.5
-    counts = Classes(K, K, M - K)
-    system, settled, scheme = _settle(scenario, counts, ties, np.array([1.0, 0, 1, 0, 0]), accuracy)
-    finer = ReducedSystem.of(system.scenario, system.teacher, counts, ties, APART)
+    uniform, is_uniform = as_uniform(scenario)
+    arguments = uniform, _counts(K, M), ties, _SPECIALIZED
+    system, agrees = ReducedSystem.of(*arguments, trains_v=trains_v)
+    if system.orbits.size > 5 or scenario.spherical:
+        return in_full()
+    settled, scheme = _settle(system, all_of(valid, is_uniform, agrees), accuracy)
+    finer, _ = ReducedSystem.of(*arguments, APART, trains_v)
     is_saddle = symmetric_point_repels(*jax.lax.stop_gradient((finer, scheme, settled)))
     if concrete(is_saddle):
         if K + M <= MOST_UNITS_IN_FULL:
-            return _without_symmetry(scenario, K, M, accuracy, throw)
+            return in_full()
         if throw:
             raise SolveError(_TOO_WIDE)
     settled = failed_if(is_saddle, Status.MAX_STEPS, settled)
@@ -188,14 +209,12 @@ def asymptote(
 
 
 def _without_symmetry(
-    scenario: Scenario, K: int, M: int, accuracy: dict[str, Any], throw: bool
+    scenario: Scenario, K: int, trains_v: object, accuracy: dict[str, Any], throw: bool
 ) -> Asymptote:
-    scenario = _supported(scenario)[0]
-    teacher = reduced_system.as_isotropic(scenario)[0]
-    scenario = reduced_system.widened(scenario, M)
-    settled, state = attractor(scenario, jnp.full(K, teacher.weight), accuracy)
+    settled, state = attractor(scenario, K, trains_v, accuracy)
     settled = _reported(settled, throw)
-    warn_if_too_wide(scenario, state.Q)
+    warn_if_too_wide(scenario, state.Q, state.bias)
+    M = len(scenario.T)
     paired = min(K, M)
     Q = state.Q[:paired, :paired]
     R = state.R[:paired, :paired]
@@ -203,41 +222,51 @@ def _without_symmetry(
     for name, overlaps in (("C", Q), ("S", R)):
         means[name] = (overlaps.sum() - jnp.trace(overlaps)) / (paired**2 - paired or np.nan)
     means["U"] = state.R[:, K:].mean() if M > K else jnp.asarray(np.nan)
+    means["v"] = state.v[:paired].mean()
+    means["bias"] = jnp.zeros(()) if state.bias is None else state.bias[:paired].mean()
     outcome = {name: getattr(settled, name) for name in _OUTCOME}
-    return Asymptote(**means, **outcome, v=teacher.weight, K=K, M=M, _whole=state)
+    return Asymptote(**means, **outcome, K=K, M=M, _sample=state, _orbits=None)
 
 
-def _supported(scenario: Scenario) -> tuple[Scenario, Verdict]:
+def _checked(scenario: Scenario) -> tuple[Scenario, Verdict]:
+    valid = all_of(scenario._check(), require_steady_motion(scenario))
     scenario = without_zeros(scenario)
-    supported = require_supported(scenario, "A symmetric subspace", _SUPPORTED)
-    return scenario, all_of(scenario._check(), supported, require_steady_motion(scenario))
+    if scenario.eta_bias is not OFF and scenario.teacher_bias is None:
+        scenario = scenario._with(teacher_bias=np.zeros(len(scenario.T)))
+    return scenario, valid
+
+
+def _counts(K: int, M: int) -> Classes:
+    return Classes(K, min(K, M), max(M - K, 0))
 
 
 def _as_widths(scenario: Scenario, K: object, M: object, least: int = 2) -> tuple[int, int]:
     check_scenario_type(scenario)
-    if M is None and len(scenario.T) > 1:
+    if M is None and (len(scenario.T) > 1 or K is None):
         M = len(scenario.T)
-    if M is None and K is None:
+    if M == 1 < least and K is None:
         raise ValueError("T has one unit, and a symmetric subspace needs two or more; give K.")
-    M = None if M is None else reduced_system.as_width("M", M, least)
-    K = reduced_system.as_width("K", M if K is None else K, 2)
+    M = None if M is None else as_width("M", M, least)
+    K = as_width("K", M if K is None else K, least)
     return K, M or K
 
 
-def _settle(
-    scenario: Scenario, counts: Classes, ties: np.ndarray, start: np.ndarray, accuracy: dict
-) -> tuple[ReducedSystem, Settled, Scheme]:
-    """`start` is in units of the teacher's variance."""
-    scenario, supported = _supported(scenario)
-    teacher, isotropic = reduced_system.as_isotropic(scenario)
-    valid = all_of(supported, isotropic)
-    system = ReducedSystem.of(scenario, teacher, counts, ties)
-    guess = teacher.variance * start
-    request = as_request(scenario, system.state(guess), **accuracy)
+def _settle(system: ReducedSystem, valid: Verdict, accuracy: dict) -> tuple[Settled, Scheme]:
+    scenario, start = system.scenario, system.start
+    request = as_request(scenario, start, **accuracy)
     variance = largest_variance(scenario.T)
-    settled, scheme = settle(relax, system, guess, request, variance, RELAXING_STEPS, valid)
-    warn_if_too_wide(scenario, settled.z[0][None, None])
-    return system, settled, scheme
+    if scenario.terms or scenario._inputs._shape_of_clouds:
+        gap = _asymmetry(*jax.lax.stop_gradient((system, request.first_scheme(variance))))
+        culprits = "The terms" if scenario.terms else "The clusters of the inputs"
+        message = f"{culprits} tell the units apart, so no state is symmetric; use fixed_point."
+        valid = all_of(valid, require(lambda _, gap: gap <= 10 * request.promise, message, gap))
+    settled, scheme = settle(relax, system, start, request, variance, RELAXING_STEPS, valid)
+    warn_if_too_wide(scenario, settled.z[0][None, None], start.bias)
+    return settled, scheme
+
+
+_asymmetry = Jitted(ReducedSystem.asymmetry)
+_escape_rate = Jitted(ReducedSystem.escape_rate)
 
 
 def _reported(settled: Settled, throw: bool) -> Settled:
@@ -245,5 +274,8 @@ def _reported(settled: Settled, throw: bool) -> Settled:
 
 
 def _common(system: ReducedSystem, settled: Settled) -> dict[str, Any]:
-    overlaps = dict(zip("QCR", settled.z, strict=False), v=system.teacher.weight)
-    return overlaps | {name: getattr(settled, name) for name in _OUTCOME}
+    state = system.unpack(settled.z)
+    bias = jnp.zeros(()) if state.bias is None else state.bias[0]
+    numbers = dict(zip("QCR", settled.z[:3], strict=True), v=state.v[0], bias=bias)
+    outcome = {name: getattr(settled, name) for name in _OUTCOME}
+    return numbers | outcome | {"_sample": state, "_orbits": system.orbits}

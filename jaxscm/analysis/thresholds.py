@@ -1,73 +1,42 @@
 """Critical learning rates that have no formula, found by following the equations.
 
-A student that cannot copy its teacher, or has spare units, settles in a state that depends on η.
-That state is found at a small η, and followed as a fixed point while η rises. It loses stability
-where a mode begins to grow, where it ends in a fold or merges with a more symmetric state, or where
-its norms go to infinity. The largest η that reaches it from a given start is then bisected.
+In general, the state that a specialised student settles in depends on η. It is found at a small η,
+and followed as a fixed point while η rises. It is lost where a mode begins to grow, where it ends
+in a fold or merges with a more symmetric state, or where its norms go to infinity. The largest η
+that reaches it from a given start is then bisected.
 """
 
 import bisect
 import dataclasses
+import math
 import warnings
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxscm._core.errors import AccuracyWarning, SolveError, Status, warn
-from jaxscm._core.inputs import is_top_level, is_traced
-from jaxscm._core.precision import Scalar, by_precision
-from jaxscm.analysis.learned import slope_moments
-from jaxscm.analysis.points import FixedPoint, fixed_point
+from jaxscm._core.errors import RUNAWAY, AccuracyWarning, SolveError, Status, warn
+from jaxscm._core.inputs import is_semidefinite
+from jaxscm._core.precision import by_precision
+from jaxscm.analysis.linearizing import is_disturbed
+from jaxscm.analysis.points import FixedPoint, as_system, fixed_point
+from jaxscm.analysis.problem import spread_of_inputs
+from jaxscm.analysis.specialized import LONG, end_of_run, pace, require_few_units
 from jaxscm.averages import as_method
 from jaxscm.averages.quartic.choice import ClosedForm, PairSeries
 from jaxscm.curves.solve import solve
-from jaxscm.model import Scenario, State, symmetric
+from jaxscm.model import Scenario, State, covariance
 from jaxscm.model.schemes import as_request
+from jaxscm.model.state import OF_OPTIMIZER, PER_BAND
 
-MOST_UNITS_IN_FULL = 24  # Of student and teacher together.
-_PRECISION = 2e-4  # Of a rate, relatively.
-_LONG = 20_000  # A run's length, in units of 1/(η ⟨g′²⟩ v²).
+_PRECISION = 2e-3  # Of the largest rate from a start, relatively.
+_LONGEST_STEP = 0.4  # Of η, relatively.
 _LONGEST_MOVE = 0.3  # From one fixed point to the next, as a part of the norms.
 _LARGEST = {ClosedForm: 1e5, PairSeries: 10}  # How far the norms are followed, over the first.
-
-
-def require_few_units(units: int) -> None:
-    if units > MOST_UNITS_IN_FULL:
-        raise ValueError(
-            f"K + M = {units:,} is past the limit of {MOST_UNITS_IN_FULL} for a state that has no "
-            "formula; solve from a start of your own."
-        )
-
-
-def specialized_start(scenario: Scenario, K: int) -> State:
-    """The first units are near the longest teachers, and any others are short and random."""
-    T, u = jax.lax.stop_gradient((scenario.T, jnp.asarray(scenario._teacher_weights())))
-    M, random = len(T), np.random.default_rng(0)
-    taken = jnp.argsort(-jnp.diagonal(T) * u * u, stable=True)[:K]
-    sizes = np.where(np.arange(K) < M, 0.02, 0.2)[:, None]
-    inside = jnp.eye(K, M) if K >= M else jnp.eye(M)[jnp.sort(taken)]
-    v = jnp.where(np.arange(K) < M, inside @ u, jnp.abs(u).mean())
-    inside += sizes * random.uniform(0.2, 1, (K, M))
-    Q = inside @ T @ inside.T + np.diagflat(sizes**2) * jnp.diagonal(T).mean()
-    return State(symmetric(Q), inside @ T, v)
-
-
-def pace(scenario: Scenario, state: State) -> Scalar:
-    """⟨g′²⟩ v², the order of a mode's rate over η."""
-    variance = jnp.diagonal(scenario.T).mean()[None]
-    return slope_moments(scenario.student, variance, False)[0, 2, 0] * jnp.mean(state.v**2)
-
-
-def end_of_run(scenario: Scenario, start: State, length: float = 0.1, **options: Any) -> State:
-    """A guess at where a run ends, which is not differentiated."""
-    scenario, start = jax.lax.stop_gradient((scenario, start))
-    speed = jnp.max(jnp.asarray(scenario.eta)) * pace(scenario, start)
-    end = start.alpha + length * _LONG / speed
-    with warnings.catch_warnings(action="ignore"):
-        return solve(scenario, start, end[None], throw=False, **options).final
+_FARTHEST = 1e5  # How far η is followed, over the first.
+# The first rates that are tried, times K · `pace`. The plain model is lost between 1 and 2.
+_FIRST_RATES = 0.1, 0.2, 0.3, *np.geomspace(0.4, 4, 21).tolist()
+_LOWER_RATES = 0.1, 0.01  # Noise, or a loss with steep sides, may need less.
 
 
 class Followed(NamedTuple):
@@ -75,6 +44,11 @@ class Followed(NamedTuple):
 
     etas: list[float]
     points: list[FixedPoint]
+    is_endless: bool = False
+
+    @property
+    def critical(self) -> float:
+        return math.inf if self.is_endless else self.etas[-1]
 
 
 @dataclasses.dataclass
@@ -86,10 +60,9 @@ class Search:
 
     @classmethod
     def of(cls, scenario: Scenario, start: State, method: Any, resolution: Any) -> "Search":
-        if is_traced((scenario, start)) or not is_top_level():
-            raise ValueError("This critical rate comes from a search, which cannot be traced.")
         require_few_units(units := sum(start.R.shape))
-        request = as_request(scenario, start, None, as_method(method), resolution)
+        system, _ = as_system(scenario, start)
+        request = as_request(system.scenario, system.start, None, as_method(method), resolution)
         if isinstance(chosen := request.method, PairSeries):
             # One program serves all rates, or each step towards divergence would compile another.
             chosen = dataclasses.replace(chosen, order=chosen.order or (32 if units <= 8 else 16))
@@ -97,43 +70,87 @@ class Search:
         return cls(scenario, start, {"method": chosen, "resolution": resolution})
 
     def follow(self) -> Followed:
-        eta = 0.1 / float(len(self.start.Q) * pace(self.scenario, self.start))
-        guess = self.start
-        for length in (0.1, 1, 10):  # A run can linger at a saddle that is nearly flat.
-            guess = end_of_run(self._at(eta), guess, length, **self.options)
-            if self._is_stable(eta, first := self._point(eta, guess, 200)):
-                break
-        else:
-            raise SolveError(
-                f"Even at eta = {eta:.3g} the student does not settle: its norms keep growing, as "
-                "they do when its activation cannot match the teacher's output."
-            )
-        found, step = Followed([eta], [first]), 0.4
+        eta, first = self._first()
+        found, step, streak = Followed([eta], [first]), _LONGEST_STEP, 0
         largest = _LARGEST.get(type(self.options["method"]), 10) * self._size(first)
-        while step > by_precision(float64=_PRECISION, float32=3e-3):
+        while step > by_precision(float64=1e-6, float32=3e-3):
             last, eta = found.points[-1], found.etas[-1] * (1 + step)
-            point = self._point(eta, last.state, 25)
+            point = self._point(eta, last.state, 50)
             if not (self._continues(last, point) and self._is_stable(eta, point)):
-                step /= 2
+                step, streak = step / 2, 0
                 continue
+            streak += 1
+            step = min(2 * step, _LONGEST_STEP) if streak % 4 == 0 else step
             found.etas.append(eta)
             found.points.append(point)
             if self._size(point) > largest and isinstance(self.options["method"], ClosedForm):
-                break
+                # Norms that go to infinity at a finite rate have made the steps tiny.
+                return found._replace(is_endless=step > 0.02)
+            if eta > _FARTHEST * found.etas[0] and not self._is_rough(point):
+                return found._replace(is_endless=True)
             if self._size(point) > largest or len(found.etas) > 500:
                 return self._cut_short(found)
         # At the end a mode vanishes, which magnifies any error of the state but not of the rate.
         before = found.points[max(bisect.bisect(found.etas, 0.95 * found.etas[-1]) - 1, 0)]
         return self._cut_short(found) if self._is_rough(before) else found
 
+    def _first(self) -> tuple[float, FixedPoint]:
+        """A rate at which the student settles, and its state there.
+
+        Decay, drift or a term may outweigh a small η, so that the units specialise only in a range
+        of rates. Then the one with the least symmetry, and of those the least error, is taken.
+        """
+        scenario = self.scenario
+        unit = 1 / float(len(self.start.Q) * pace(scenario, self.start))
+        may_erode = scenario.terms or scenario.weight_decay or scenario.drift
+        best: tuple[Any, float, FixedPoint] | None = None
+        for eta in (unit * x for x in (_FIRST_RATES if may_erode else _LOWER_RATES)):
+            point = self._settled(eta)
+            if point is None:
+                if best is None:
+                    continue
+                break
+            rank = _alike(point.state.R).sum(), float(point.eps_g)
+            if best is None or rank < best[0]:
+                best = rank, eta, point
+            elif _is_specialized(best[2].state):
+                break
+            if not may_erode:
+                break
+        if best is None:
+            raise SolveError(
+                f"The student settles at no rate, such as eta = {unit / 10:.3g}: its "
+                "norms keep growing, as they do when it cannot match the teacher's output."
+            )
+        if is_disturbed(scenario) and not _is_specialized(best[2].state):
+            raise SolveError(
+                "With this much noise, decay or drift, the student's units specialise at no rate; "
+                "analysis.asymptote gives the state that they settle in."
+            )
+        return best[1:]
+
+    def _settled(self, eta: float) -> FixedPoint | None:
+        guess = self.start
+        for length in (0.1, 1, 10):  # A run can linger at a saddle that is nearly flat.
+            guess = end_of_run(self._at(eta), guess, length, **self.options)
+            C = covariance(guess.Q, guess.R, self.scenario.T, np)
+            if not (np.abs(C).max() < RUNAWAY / 10 and is_semidefinite(np, C)):
+                return None
+            if self._is_stable(eta, point := self._point(eta, guess, 200)):
+                return point
+        return None
+
     def largest_converging(self, start: State, critical: float, found: Followed | None) -> float:
         """`found` is None if the student can copy the teacher."""
 
         def converges(eta: float) -> bool:
-            floor, end = 0.0, start.alpha + _LONG / (eta * speed)
+            floor, end = 0.0, start.alpha + LONG / (eta * speed)
             if found is not None:
                 nearest = found.points[np.abs(np.array(found.etas) - eta).argmin()]
-                floor = float(self._point(eta, nearest.state, 50).eps_g)
+                point = self._point(eta, nearest.state, 50)
+                if _merges(nearest.state, point.state):
+                    return False
+                floor = float(point.eps_g)
             with warnings.catch_warnings(action="ignore"):
                 curve = solve(self._at(eta), start, [end], until=zero, throw=False, **self.options)
             has_stopped = curve.status <= Status.INACCURATE and curve.final.alpha < end
@@ -141,17 +158,18 @@ class Search:
 
         speed = float(pace(self.scenario, start))
         zero = by_precision(float64=1e-6, float32=1e-4) * speed * float(self.scenario.T.max())
-        high = low = 0.995 * critical  # Closer than that, a run converges too slowly to tell.
+        highest = critical if found is None else found.etas[-1]
+        high = low = 0.995 * highest  # Closer than that, a run converges too slowly to tell.
         while not converges(low):
             high, low = low, 0.7 * low
-            if low < critical / 50:
+            if low < (highest if found is None else min(highest, 20 * found.etas[0])) / 50:
                 raise SolveError(
                     "From this start no learning rate reaches the asymptotic state; let the start "
                     "tell its units apart, and give it some overlap with the teacher."
                 )
         if low == high:
             return critical
-        while high > low * (1 + 10 * _PRECISION):
+        while high > low * (1 + _PRECISION):
             middle = (low * high) ** 0.5
             low, high = (middle, high) if converges(middle) else (low, middle)
         return low
@@ -160,9 +178,8 @@ class Search:
         return self.scenario.replace(eta=eta)
 
     def _point(self, eta: float, guess: State, steps: int) -> FixedPoint:
-        scenario, guess = self._at(eta), State(guess.Q, guess.R, guess.v)
         with warnings.catch_warnings(action="ignore"):
-            return fixed_point(scenario, guess, max_steps=steps, throw=False, **self.options)
+            return fixed_point(self._at(eta), guess, max_steps=steps, throw=False, **self.options)
 
     def _size(self, point: FixedPoint) -> float:
         return float(max(point.state.Q.max(), self.scenario.T.max()))
@@ -173,8 +190,7 @@ class Search:
         size, before, after = self._size(last), last.state, point.state
         in_Q = np.abs(after.Q - before.Q).max() / size
         in_R = np.abs(after.R - before.R).max() / (size * self.scenario.T.max()) ** 0.5
-        merges = (_alike(after.R) & ~_alike(before.R)).any()
-        return bool(max(in_Q, in_R) <= _LONGEST_MOVE and not merges)
+        return bool(max(in_Q, in_R) <= _LONGEST_MOVE and not _merges(before, after))
 
     def _is_stable(self, eta: float, point: FixedPoint) -> bool:
         if point.status > Status.INACCURATE:
@@ -182,11 +198,13 @@ class Search:
         if np.isfinite(values := np.asarray(point.eigenvalues)).all():
             # A family of fixed points has zero modes, which the root's own error lifts a little.
             lifted = by_precision(float64=3e-5, float32=1e-3) * float(point._fastest)
+            lifted /= float(spread_of_inputs(self.scenario))
             self.may_have_zero_modes &= bool(values[0].real > -lifted)
             return bool(values[0].real <= lifted * self.may_have_zero_modes)
         # At a corner of the rates there are no modes, so see whether a nudged run comes back.
-        Q, R, v = point.state.Q, point.state.R, point.state.v
-        nudged = State(Q + 1e-3 * self._size(point) * np.eye(len(Q)), R, v)
+        Q = point.state.Q
+        longer = Q + 1e-3 * self._size(point) * np.eye(len(Q))
+        nudged = point.state._with(Q=longer, **dict.fromkeys(PER_BAND + OF_OPTIMIZER))
         end = end_of_run(self._at(eta), nudged, **self.options)
         return bool(np.abs(end.Q - Q).max() <= 0.05 * self._size(point))
 
@@ -204,6 +222,18 @@ class Search:
             AccuracyWarning,
         )
         return Followed(etas, points)
+
+
+def _merges(before: State, after: State) -> bool:
+    return bool((_alike(after.R) & ~_alike(before.R)).any())
+
+
+def _is_specialized(state: State) -> bool:
+    """Whether any unit sees the teacher, and any two differ in that if they could."""
+    R = np.asarray(state.R)
+    sees_teacher = np.abs(R).max() > 1e-6 * np.sqrt(state.Q.max())
+    differ = min(R.shape) == 1 or np.ptp(R, axis=0).max() > 1e-4 * np.abs(R).max()
+    return bool(sees_teacher and differ)
 
 
 def _alike(R: Float[Array, "K M"]) -> np.ndarray:

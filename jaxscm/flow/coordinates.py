@@ -25,14 +25,14 @@ from jaxtyping import Array, Float, Inexact, Int
 from jaxscm._core.precision import Scalar
 from jaxscm.averages.quartic.base import symmetric_from_upper
 from jaxscm.flow import reach
-from jaxscm.model import Scenario, State, declared, symmetric
+from jaxscm.model import Scenario, State, declared
 from jaxscm.model.state import MOMENTUM, PER_BAND, PER_UNIT
 
 Rows = Float[Array, "K columns"]
 Vector = Float[Array, " n"]
 Shape = tuple[int, ...]
 
-_SYMMETRIC = "Q", "m_m"
+_SYMMETRIC = "Q", "Q_bands", "m_m"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Coordinates:
     def _banded(self) -> tuple[str, ...]:
         """The moving fields that have a part in each band."""
         return (PER_BAND if self.bands else ()) + (MOMENTUM if self.has_momentum else ())
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """All that move."""
+        return self.moving + self._banded
 
     @property
     def _band_count(self) -> int:
@@ -165,27 +170,32 @@ class Coordinates:
         return head.reshape(-1, self.K).T, rows.reshape(self.K, -1)
 
     def _independent(self, name: str) -> int:
-        return self.K * (self.K + 1) // 2 if name in _SYMMETRIC else self.K * self._columns(name)
+        size = math.prod(self._shape(name))
+        return size // self.K * (self.K + 1) // 2 if name in _SYMMETRIC else size
 
     @property
     def independent_size(self) -> int:
-        return sum(map(self._independent, self.moving + self._banded))
+        return sum(map(self._independent, self.fields)) + self.extra_size
 
     def to_independent(self, state: State) -> Vector:
-        """For a state with no spectrum and no `extra`."""
         parts = []
-        for name in self.moving + self._banded:
-            part = getattr(state, name).reshape(self.K, -1)
-            is_symmetric = name in _SYMMETRIC
-            parts.append(symmetric(part)[np.triu_indices(self.K)] if is_symmetric else part.ravel())
+        for name in self.fields:
+            part = getattr(state, name)
+            if name in _SYMMETRIC:
+                part = ((part + part.mT) / 2)[..., *np.triu_indices(self.K)]
+            parts.append(part.ravel())
+        if self.extra_size:
+            parts.append(ravel_pytree(state.extra)[0])
         return jnp.concatenate(parts)
 
     def from_independent(self, z: Vector, rest: State) -> State:
-        names = self.moving + self._banded
-        ends = np.cumsum([self._independent(name) for name in names])
+        *fields, extra = jnp.split(z, np.cumsum([self._independent(x) for x in self.fields]))
         parts = {}
-        for name, numbers in zip(names, jnp.split(z, ends[:-1]), strict=True):
+        for name, numbers in zip(self.fields, fields, strict=True):
             if name in _SYMMETRIC:
-                numbers = symmetric_from_upper(numbers, self.K)
+                triangles = numbers.reshape(-1, self.K * (self.K + 1) // 2)
+                numbers = jax.vmap(lambda x: symmetric_from_upper(x, self.K))(triangles)
             parts[name] = numbers.reshape(self._shape(name))
+        if self.extra_size:
+            parts["extra"] = ravel_pytree(rest.extra)[1](extra)
         return rest._with(**parts)

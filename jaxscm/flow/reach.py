@@ -47,7 +47,7 @@ def finished(state: State) -> State:
 def scaled(scenario: Scenario, state: State) -> State:
     """As the solver gets it."""
     if state.m_m is not None:
-        state = _times(_present(scenario, state), state)
+        state = with_momentum_times(_present(scenario, state), state)
     if state.delta_square is not None:
         state = state._with(delta_square=jnp.log(state.delta_square + _least_square()) / _LOG_UNIT)
     if _REACH in state.extra:
@@ -63,7 +63,7 @@ def unscaled(scenario: Scenario, state: State) -> State:
         square = jnp.exp(_LOG_UNIT * state.delta_square) - _least_square()
         state = state._with(delta_square=jnp.maximum(square, 0))
     if state.m_m is not None:
-        state = _times(1 / _present(scenario, state), state)
+        state = with_momentum_times(1 / _present(scenario, state), state)
     return state
 
 
@@ -111,7 +111,7 @@ def _least_square() -> float:
     return epsilon() ** 0.4
 
 
-def _times(factors: PerUnit, state: State) -> State:
+def with_momentum_times(factors: PerUnit, state: State) -> State:
     """With each unit's m multiplied by its factor."""
     assert state.m_student is not None and state.m_teacher is not None and state.m_m is not None
     rows = factors[None, :, None]

@@ -31,21 +31,14 @@ from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import State, unchecked_state
 from jaxscm.model.terms import Context, applied, blaming
 
+_TIMES = 0.0, 0.37, 41.3, 1e12  # At which a steady term must give the same rates.
+
 
 def checked_terms(scenario: Scenario, start: State) -> str:
     """The digest of the terms' equations, which is empty if there are no terms."""
     if not scenario.terms:
         return ""
-    # The start may be too special to show an asymmetry, as when Q is diagonal.
-    K, M = start.R.shape
-    vectors = np.random.default_rng(0).uniform(0, 1, (K + M, K + M + 1)) / (K + M) ** 0.5
-    C = vectors[:K] @ vectors.T
-    state = unchecked_state(C[:, :K], C[:, K:], 1 + vectors[:K, 0], 1.0, extra=start.extra)
-    state = state._with(bias=None if start.bias is None else vectors[:K, 1])
-    fields = collections.OrderedDict(  # JAX would sort a plain dict.
-        (name, x) for name, x in scenario._stored(VERSION_2).items() if not isinstance(x, bool)
-    )
-    arguments = jax.tree.map(typical, (fields, state))
+    arguments = _stand_ins(scenario, start)
     digests = []
     for name in scenario.terms:
         traced = jax.make_jaxpr(functools.partial(_trial, name, scenario))(*arguments)
@@ -58,6 +51,47 @@ def checked_terms(scenario: Scenario, start: State) -> str:
             if np.isfinite(dQ).all() and not is_symmetric(np, dQ):
                 raise ValueError("its dQ/dα is not symmetric; add the transpose, as in A + A.T")
     return "".join(digests)
+
+
+def moved_by_terms(scenario: Scenario, start: State) -> set[str]:
+    """The names of the arrays that the user's terms change. A fixed point needs steady terms."""
+    if not scenario.terms:
+        return set()
+    moved = set()
+    with jax.ensure_compile_time_eval():
+        fields, state = jax.tree.map(jnp.asarray, _stand_ins(scenario, start))
+        present = scenario._with(**fields)
+        before = vars(state) | state.extra
+        for name, term in present.terms.items():
+            nows = (_stand_in_context(present, state._with(alpha=jnp.asarray(x))) for x in _TIMES)
+            first, *later = (applied(name, term, "rates", state, now) for now in nows)
+            if any(_differ(first, rates) for rates in later):
+                raise ValueError(
+                    f"The term {name!r} depends on α, and only steady rates have fixed points; "
+                    "make it a parameter of the term, or use solve."
+                )
+            # `plus` hands on the very array that it does not change.
+            moved |= {key for key, x in (vars(first) | first.extra).items() if x is not before[key]}
+    return moved - {"extra"}
+
+
+def _differ(one: State, other: State) -> bool:
+    pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
+    return not all(np.array_equal(x, y, equal_nan=True) for x, y in pairs)
+
+
+def _stand_ins(scenario: Scenario, start: State) -> tuple[dict[str, Any], State]:
+    """Known numbers for the scenario's fields, and a state with no symmetry."""
+    # The start may be too special to show an asymmetry, as when Q is diagonal.
+    K, M = start.R.shape
+    vectors = np.random.default_rng(0).uniform(0, 1, (K + M, K + M + 1)) / (K + M) ** 0.5
+    C = vectors[:K] @ vectors.T
+    state = unchecked_state(C[:, :K], C[:, K:], 1 + vectors[:K, 0], 1.0, extra=start.extra)
+    state = state._with(bias=None if start.bias is None else vectors[:K, 1])
+    fields = collections.OrderedDict(  # JAX would sort a plain dict.
+        (name, x) for name, x in scenario._stored(VERSION_2).items() if not isinstance(x, bool)
+    )
+    return jax.tree.map(typical, (fields, state))
 
 
 def _trial(

@@ -14,7 +14,6 @@ from jaxscm._core.inputs import Verdict
 from jaxscm._core.modules import cached_by_value
 from jaxscm._core.precision import Scalar, by_precision, epsilon
 from jaxscm._core.rates import OFF
-from jaxscm.inputs.clusters import Clusters
 from jaxscm.model.fields import declared
 from jaxscm.model.scenario import Scenario
 from jaxscm.model.state import MOMENTUM, State, covariance, with_momentum
@@ -34,7 +33,7 @@ _HAS_LENGTH = inputs.Check(
 )
 
 
-def _is_real_in_bands(xp: ModuleType, C: Any) -> Any:
+def is_real_in_bands(xp: ModuleType, C: Any) -> Any:
     """A small band may carry an error that is small only beside the whole."""
     slack = epsilon() ** 0.5 * abs(C).max(axis=(-3, -2, -1), keepdims=True)
     if xp is np or C.shape[-1] > 8:
@@ -50,7 +49,7 @@ def _is_real_in_bands(xp: ModuleType, C: Any) -> Any:
 
 
 _IS_REAL_IN_BANDS = inputs.Check(
-    _is_real_in_bands,
+    is_real_in_bands,
     "No real vectors have the overlaps of the state's bands with this teacher and these inputs; "
     "give a state without Q_bands and R_bands.",
 )
@@ -59,7 +58,7 @@ _IS_REAL_IN_BANDS = inputs.Check(
 def _is_real_with_momentum(xp: ModuleType, G: Any) -> Any:
     """A short time makes m long, and leaves its overlaps fewer digits than those of the weights."""
     lengths = abs(G.diagonal(0, -2, -1)).sum(axis=-2, keepdims=True)[..., None] + 1
-    return _is_real_in_bands(xp, G / xp.sqrt(lengths * lengths.mT) + 1e-3 * xp.eye(G.shape[-1]))
+    return is_real_in_bands(xp, G / xp.sqrt(lengths * lengths.mT) + 1e-3 * xp.eye(G.shape[-1]))
 
 
 _IS_REAL_WITH_MOMENTUM = inputs.Check(
@@ -221,14 +220,20 @@ def _sampled(schedule: AbstractSchedule, first: Scalar, last: Scalar) -> Float[A
     return schedule(schedule._samples(first, last))
 
 
+def additions(scenario: Scenario) -> set[str]:
+    """The fields beyond the plain model that are on, or traced."""
+    on = {name for name, field, value in scenario._items() if not field.is_default(value)}
+    return on - {*_PLAIN_MODEL}
+
+
 def require_only(
     scenario: Scenario, analysis: str, supported: tuple[str, ...], remedy: str
 ) -> Verdict:
     """Refuses each term or other addition to the plain model that is on and is not `supported`."""
     verdicts = []
+    refused = additions(scenario) - {*supported}
     for name, field, value in scenario._items():
-        kind = "clusters" if isinstance(value, Clusters) else name
-        if kind in supported or name in _PLAIN_MODEL or field.is_default(value):
+        if name not in refused:
             continue
         about = field.help[0].lower() + field.help[1:-1].partition(";")[0]
         what = f"the term {next(iter(value))!r}" if name == "terms" else f"{name} ({about})"

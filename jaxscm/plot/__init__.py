@@ -7,6 +7,7 @@ Matplotlib is imported on first use, and its global settings are left alone.
 """
 
 from jaxscm.plot.analysis import eigenvalues, functional_derivative, losses, sensitivity
+from jaxscm.plot.bifurcations import bifurcation
 from jaxscm.plot.curves import (
     biases,
     learning_curve,
@@ -22,6 +23,7 @@ from jaxscm.plot.sweeps import phase_diagram
 __all__ = [
     "activation",
     "biases",
+    "bifurcation",
     "eigenvalues",
     "equilibrium",
     "functional_derivative",
