@@ -14,8 +14,9 @@ matplotlib.use("Agg")
 
 # Each file runs in one process. If the longest start first, both processes end together.
 LONGEST = (
-    *("notebooks", "pages", "losses", "slow_terms", "long", "references", "gradients", "wider"),
-    *("optimizers", "optimize", "fixed_points", "study", "every_field", "jax_habits", "surrogate"),
+    *("notebooks", "pages", "every_field", "any_model", "losses", "slow_terms", "long"),
+    *("references", "gradients", "wider"),
+    *("optimizers", "optimize", "fixed_points", "study", "jax_habits", "surrogate"),
     *("accuracy", "terms", "slope_promise", "cusps", "slope_draws", "any_average"),
     *("fluctuations", "overlap_space"),
     *("sweep", "store", "cli"),

@@ -52,7 +52,7 @@ def pinv(matrix: Matrix, rtol: ArrayLike) -> Matrix:
 def _pinv_jvp(primals: PyTree, tangents: PyTree) -> tuple[Matrix, Matrix]:
     """From Golub and Pereyra (1973), for a rank that does not change."""
     A, P, change = primals[0], pinv(*primals), tangents[0]
-    left, right = (jnp.eye(len(A)) - full_dot(*pair) for pair in ((A, P), (P, A)))
+    left, right = (jnp.eye(len(x)) - full_dot(x, y) for x, y in ((A, P), (P, A)))
     outside = _product(P, P.conj().T, change.conj().T, left)
     outside += _product(right, change.conj().T, P.conj().T, P)
     return P, outside - _product(P, change, P)

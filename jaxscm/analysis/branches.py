@@ -262,7 +262,7 @@ class _Tracer:
         system, point = self._system_at(station.y), self._found(scheme, station.y).point
         state, eps_g, values, _ = jax.device_get(_examine(system, scheme, point))
         unit = self.basis / np.linalg.norm(self.basis[:, 0])
-        root = Root(point, np.asarray(unit @ unit.T, dtype()), np.zeros((), int))
+        root = Root(point, jnp.asarray(unit @ unit.T), jnp.asarray(Status.SUCCESS))
         errors = None if station.change else errors_of(system, scheme, root, self.variance)[0]
         value = self.line.value_at(station.y[-1]) if value is None else value
         return _Row(station, value, state, float(eps_g), float(values[0].real), errors)

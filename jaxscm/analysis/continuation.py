@@ -67,7 +67,7 @@ class Continuation:
     examine: Callable[[Place], Stability]
     marks: Float[np.ndarray, " marks"]  # Ascending, from 0 to 1.
     negligible: float  # The relative size of a singular value that counts as zero.
-    _was_unreal: bool = False  # The last root that was turned down.
+    _unreal: Place | None = None  # The last place met whose overlaps no vectors have.
 
     def first(self, y: Place, mark: int, direction: int) -> Station:
         along = direction * np.eye(len(y))[-1]
@@ -99,7 +99,7 @@ class Continuation:
         return Stretch(kept, "lost")
 
     def _ended(self, kept: list[Station], last: Station) -> Stretch:
-        if not self._was_unreal:
+        if self._unreal is None or np.linalg.norm(self._unreal - last.y) > 10 * _apart():
             return Stretch(kept, "lost")
         if kept and kept[-1].change and _distance(kept[-1], last) < 100 * _apart():
             last = kept.pop()  # It is the change that ends it.
@@ -131,9 +131,10 @@ class Continuation:
 
     def _corrected(self, y: Place, along: Place, mark: int | None = None) -> Station | None:
         normal = along if mark is None else np.eye(len(y))[-1]
-        self._was_unreal = False
         for _ in range(_NEWTON_STEPS):
             local = self.evaluate(y)
+            if not local.is_real:
+                self._unreal = y
             if not (np.isfinite(local.f).all() and np.isfinite(local.jacobian).all()):
                 return None
             move = self._across(local, normal, local.f)
@@ -142,7 +143,6 @@ class Continuation:
             y = y - move
             if mark is not None:
                 y[-1] = self.marks[mark]
-        self._was_unreal = not local.is_real
         if not (local.is_root and local.is_real):
             return None
         return Station(y, self._tangent(local, along), self.examine(y), mark)

@@ -38,7 +38,7 @@ class Block(NamedTuple):
     is_extra: bool = False
 
     @property
-    def count(self) -> int:
+    def copies(self) -> int:
         return math.prod(self.repeats)
 
 
@@ -62,7 +62,7 @@ class Orbits:
 
     @property
     def size(self) -> int:
-        return sum(block.count * _SIZES[block.kind] for block in self.blocks)
+        return sum(block.copies * _SIZES[block.kind] for block in self.blocks)
 
     def gather(self, state: State) -> Float[Array, " n"]:
         """As the first unit has them. With no spare teacher, S stands for U too."""
@@ -88,7 +88,7 @@ class Orbits:
         return rest._with(**fields)
 
     def _split(self, z: Any) -> list[Any]:
-        sizes = [block.count * _SIZES[block.kind] for block in self.blocks]
+        sizes = [block.copies * _SIZES[block.kind] for block in self.blocks]
         ends = np.cumsum(sizes)
         return [
             z[end - size : end].reshape(*block.repeats, -1)
@@ -103,7 +103,7 @@ class Orbits:
             part = by_kind.get(block.kind, np.eye(1))
             if block.is_extra and block.kind == "teachers":  # With K = M, it may be like Q instead.
                 part = np.eye(3) if self.sample.spare else block_diag(1, np.full((2, 2), 0.5))
-            parts += [part] * block.count
+            parts += [part] * block.copies
         return block_diag(*parts)
 
     def contrasts(self, kind: Kind) -> Int[np.ndarray, " fields"]:

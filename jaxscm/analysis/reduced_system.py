@@ -80,7 +80,7 @@ class ReducedSystem(RootProblem):
 
     @property
     def weights(self) -> Float[Array, " L"]:
-        return self.problem.teacher_v * self._multiplicities(0.5, 0.5)
+        return self.problem._teacher_weights() * self._multiplicities(0.5, 0.5)
 
     @property
     def stiffness(self) -> Scalar:
@@ -116,7 +116,7 @@ class ReducedSystem(RootProblem):
 
         def weighted(share: Scalar, spare_share: Scalar) -> Array:
             ours, theirs = jnp.split(self._multiplicities(share, spare_share), [len(state.v)])
-            heavy = scenario._with(teacher_v=theirs * self.problem.teacher_v)
+            heavy = scenario._with(teacher_v=theirs * self.problem._teacher_weights())
             return quantity(heavy, averages, state._with(v=ours * state.v))
 
         def extrapolated(splits: Array) -> Array:

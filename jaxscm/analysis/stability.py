@@ -168,7 +168,8 @@ def critical_for(
         held["bias"] = jnp.zeros_like(start.v) if start.bias is None else start.bias
     if scenario.spherical:
         held["lengths"] = squared_lengths(scenario, start)
-    return _critical(scenario, *start.R.shape, held, method, resolution)
+    K, M = start.R.shape
+    return _critical(scenario, K, M, held, method, resolution)
 
 
 def _critical(

@@ -11,7 +11,7 @@ import jaxscm
 from jaxscm._core.inputs import as_progress
 from jaxscm.activations.custom import as_student
 from jaxscm.activations.named import BY_NAME
-from jaxscm.analysis.reduced_system import as_width
+from jaxscm.analysis.isotropy import as_width
 from jaxscm.cli.output import print_table
 from jaxscm.cli.problem import from_text
 

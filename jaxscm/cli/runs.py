@@ -45,6 +45,8 @@ def simulate(
     **settings: Any,
 ) -> None:
     """Run real SGD in a finite dimension. Flags override the file or the example."""
+    if band and not (plot and theory):
+        raise ValueError("--band is drawn about the theory; give --plot, and not --no-theory.")
     own = set(_SGD)
     if not _names_a_distribution(settings["inputs"]):
         own.remove("inputs")  # It is the scenario's field.
@@ -61,7 +63,7 @@ def simulate(
             raise ValueError("--band is that of runs from one start; leave out own_starts.")
         start = _own_starts(config, run, config.get("seed", key))
     # The band comes first, so that a refusal wastes no runs.
-    under: list[Drawn] = [_band(run, config, False, progress)] if band and plot else []
+    under: list[Drawn] = [_band(run, config, False, progress)] if band else []
 
     began = time.perf_counter()
     options |= {"key": key, "throw": throw, "progress": progress}

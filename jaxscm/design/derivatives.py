@@ -2,7 +2,7 @@
 
 The first is one solve in forward mode. For the second, a spline whose values are all zero is added
 to the activation. One solve in reverse mode then gives the gradient by those values, which samples
-δε_g/δg(x) at the knots.
+∂ε_g/∂g(x) at the knots.
 """
 
 import dataclasses
@@ -118,7 +118,7 @@ def sensitivity(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FunctionalDerivative:
-    """δε_g/δg(x): adding a small function φ to g changes ε_g by ∫ `values`(x) φ(x) dx.
+    """∂ε_g/∂g(x): adding a small function φ to g changes ε_g by ∫ `values`(x) φ(x) dx.
 
     Attributes:
         x, values: equally spaced points, and the derivative there.
@@ -150,7 +150,7 @@ def functional_derivative(
     spacing: float | None = None,
     **options: Any,
 ) -> FunctionalDerivative:
-    """δε_g/δg(x) at the last output time. Where it is negative, raising g lowers the error.
+    """∂ε_g/∂g(x) at the last output time. Where it is negative, raising g lowers the error.
 
     Args:
         scenario, start, alpha, options: as for `solve`.
@@ -180,7 +180,7 @@ def functional_derivative(
         curve = solve(scenario.replace(**perturbed), start, alpha, **options)
         return curve.eps_g[-1] if objective is None else objective(curve)
 
-    # A knot's basis function is nearly a sinc, so the slope by its value is spacing × δε_g/δg.
+    # A knot's basis function is nearly a sinc, so the slope by its value is spacing × ∂ε_g/∂g.
     slopes = jax.grad(loss)(jnp.zeros(2 * half - 3))[_SPARE - 2 : 2 - _SPARE]
     x = spacing * jnp.arange(_SPARE - half, half - _SPARE + 1)
     return FunctionalDerivative(x, slopes / spacing, of)

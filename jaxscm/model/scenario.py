@@ -1,7 +1,7 @@
 """The learning problem: its fields, and the terms that its rates switch on.
 
-To add a rate, write its term and declare its field here. Files, sweeps, flags and plots then know
-it, and each analysis refuses it until it lists it.
+To add a rate, write its term and declare its field here. Files, sweeps, flags, plots and fixed
+points then know it, and each formula for the plain model refuses it.
 """
 
 from collections.abc import Collection
@@ -213,7 +213,7 @@ class Scenario(fields.Declared):
     )
     noise_std: Rate = fields.rate(r"\sigma", "The label noise's standard deviation.", LabelNoise)
     weight_decay: Rate = fields.rate(r"\gamma", "The first layer's decay, without η.", WeightDecay)
-    drift: Rate = fields.rate(r"\delta", "The rate of the teacher vectors' random walk.", Drift)
+    drift: Rate = fields.rate(r"\nu", "The rate of the teacher vectors' random walk.", Drift)
     eta_v: Rate = fields.rate(r"\eta_v", "The learning rate of the second layer.", SecondLayer)
     teacher_v: Float[Array, " M"] | None = fields.array(
         "n", "u", "The teacher's second-layer weights; ones by default.", default=None

@@ -77,8 +77,8 @@ def _lost_seed(scenario: Scenario, start: State, final: State) -> str | None:
         role, first = ("student", 0) if a[pair] < K else ("teacher", K)
         return (
             f"The start tells {role} units {a[pair] - first + 1} and {b[pair] - first + 1} apart "
-            f"by only {seeds[pair]:.1e}, so rounding decides the length of the plateau; use a "
-            f"seed of at least {100 * smallest:.0e}."
+            f"by only {seeds[pair]:.1e}, so rounding decides the length of the plateau; make "
+            f"that difference at least {100 * smallest:.0e}."
         )
     return None
 

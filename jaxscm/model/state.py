@@ -164,12 +164,12 @@ def is_unreal(Q: Float[Array, "K K"]) -> Bool[Array, ""]:
 
 
 def isotropic_teacher(M: int) -> Float[Array, "M M"]:
-    """T_nm = δ_nm: orthonormal teacher vectors."""
+    """The identity matrix: orthonormal teacher vectors."""
     return inputs.as_array("T", np.eye(inputs.as_count("M", M, MAX_UNITS)), 2)
 
 
 def graded_teacher(M: int) -> Float[Array, "M M"]:
-    """T_nm = n δ_nm, for n = 1 … M."""
+    """diag(1, 2, …, M): orthogonal teacher vectors of growing length."""
     return inputs.as_array("T", np.diag(np.arange(inputs.as_count("M", M, MAX_UNITS)) + 1), 2)
 
 

@@ -54,10 +54,10 @@ def sensitivity(
 def functional_derivative(
     result: FunctionalDerivative, *, ax: Axes | None = None, **style: Any
 ) -> Axes:
-    """δε_g/δg(x) against x. Where it is below zero, raising g lowers the error."""
+    """∂ε_g/∂g(x) against x. Where it is below zero, raising g lowers the error."""
     _require(result, FunctionalDerivative, "functional_derivative")
     g = "g^*" if result.of == "teacher" else "g"
-    ax = styled_axes(ax, rf"$\delta\epsilon_g\,/\,\delta {g}(x)$", "$x$")
+    ax = styled_axes(ax, rf"$\partial\epsilon_g\,/\,\partial {g}(x)$", "$x$")
     _zero_line(ax)
     look: dict[str, Any] = {"marker": "o", "markersize": 2.5} | style
     [line] = ax.plot(result.x, result.values, **look)

@@ -40,7 +40,7 @@ def bifurcation(
     known = [name for name in _QUANTITIES if all(name in table for _, table in labelled)]
     if not isinstance(quantity, str) or quantity not in known:
         raise unknown("quantity", quantity, known)
-    dim, *others = {str(table["stable"].dims[0]) for _, table in labelled}
+    dim, *others = dict.fromkeys(str(table["change"].dims[0]) for _, table in labelled)
     if others:
         raise ValueError(f"These branches follow both {dim} and {others[0]}; draw each on its own.")
     ax = styled_axes(ax, _QUANTITIES[quantity], parameter_label(dim))
@@ -51,7 +51,8 @@ def bifurcation(
         look: dict[str, Any] = {"color": f"C{n}"} | style
         drawn |= _draw(ax, table[dim].values, table, quantity, look)
         if label is not None and len(labelled) <= MOST_LABELLED:
-            handles.append(Line2D([], [], **look | {"label": plain_text(label)}))
+            look["label"] = plain_text(label)
+            handles.append(Line2D([], [], **look))
     for name in filter(drawn.__contains__, _LINES | _MARKERS):
         kind: Any = {"linestyle": _LINES.get(name, ""), "marker": _MARKERS.get(name)}
         handles.append(Line2D([], [], color="0.3", markerfacecolor="white", label=name, **kind))
@@ -80,10 +81,10 @@ def _draw(
     kinds = np.where(np.isnan(table["growth_rate"]), "stability unknown", kinds)
     edges = [0, *np.flatnonzero(kinds[1:-1] != kinds[:-2]) + 1, len(x) - 1]
     for first, last in itertools.pairwise(edges):
-        line = {"linestyle": _LINES[kinds[first]], "marker": "." if len(x) == 1 else None}
+        line: Any = {"linestyle": _LINES[kinds[first]], "marker": "." if len(x) == 1 else None}
         ax.plot(x[first : last + 1], y[first : last + 1], **line | look)
     changes = table["change"].values
     for change in filter(changes.__contains__, _MARKERS):
-        marker = {"linestyle": "", "marker": _MARKERS[change], "markerfacecolor": "white"}
+        marker: Any = {"linestyle": "", "marker": _MARKERS[change], "markerfacecolor": "white"}
         ax.plot(x[changes == change], y[changes == change], **look | marker, zorder=3)
     return {*kinds[edges[:-1]], *changes}

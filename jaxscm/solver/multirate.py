@@ -5,6 +5,9 @@ than stability lets a step grow. So W is sampled at the start of some steps, and
 the cubic through its last four samples. This is the Adams–Bashforth method for W around any solver
 for f (Gear and Wells 1984, "Multirate linear multistep methods").
 
+For a network, ⟨g′ g′ Δ²⟩ = ⟨Δ²⟩ (⟨g′ g′⟩ + W). The two averages are cheap, and W stays bounded as
+ε_g → 0.
+
 Each new sample shows how far off the cubic was, which sets the time to the next one. The
 run's record also adds those errors up; see `stiffness.py`.
 """

@@ -190,7 +190,9 @@ def test_the_command_simulates_in_overlap_space(capsys):
         assert {row["run"] for row in csv.DictReader(file)} == {*"1234"}
     assert main([*flags, "--band", "--plot", "a.png"]) == 0
     for wrong, message in {
-        ("--band", "--own-starts"): "from one start",
+        ("--band", "--own-starts", "--plot", "b.png"): "from one start",
+        ("--band",): "give --plot",
+        ("--band", "--no-theory", "--plot", "b.png"): "not --no-theory",
         ("--inputs", "binary"): "use --space weights",
         ("--own-starts", "--Q", "[[1]]", "--R", "[[0]]"): "leave out Q and R",
         ("--plateaus", "a.nc", "--out", "a.nc"): "different files",

@@ -99,11 +99,10 @@ def test_only_a_field_is_advised_to_be_batched():
 
 @pytest.mark.parametrize("changes", [{"dropout": 0.1}, {"inputs": scm.Spectrum([1])}])
 def test_no_analysis_advises_another_that_refuses_too(changes):
-    for analyse in (scm.critical_eta, scm.analysis.convergence, scm.analysis.asymptote):
-        with pytest.raises(ValueError, match=r"or use solve or sweep\.$"):
-            analyse(FINITE.replace(**changes))
-    with pytest.raises(ValueError, match=r"or try fixed_point\.$"):
-        scm.critical_eta(FINITE.replace(noise_std=0.1))
+    with pytest.raises(ValueError, match=r"or use analysis.branch over eta\.$"):
+        scm.analysis.convergence(FINITE.replace(**changes))
+    with pytest.raises(ValueError, match=r"use analysis.branch over eta\.$"):
+        scm.critical_eta(FINITE.replace(eta=[1, 2], **changes))
 
 
 def test_i4_does_not_advise_the_sampling_that_it_refuses():

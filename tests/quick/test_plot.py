@@ -48,7 +48,7 @@ def test_curves_are_labelled_by_what_differs(curve):
 
 def test_a_batch_is_drawn_curve_by_curve(curve):
     batch = jax.tree.map(lambda *x: jnp.stack(x), curve, varied(curve, drift=0.1))
-    assert legend(scm.plot.learning_curve(batch)) == [r"$\delta = 0$", r"$\delta = 0.1$"]
+    assert legend(scm.plot.learning_curve(batch)) == [r"$\nu = 0$", r"$\nu = 0.1$"]
 
 
 def test_rounding_noise_is_left_out_of_a_log_plot(curve):

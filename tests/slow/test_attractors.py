@@ -8,7 +8,9 @@ from scipy.integrate import solve_ivp
 
 import jaxscm as scm
 from jaxscm.analysis import asymptote, attraction
-from jaxscm.analysis.reduced_system import Classes, ReducedSystem, as_isotropic, expand
+from jaxscm.analysis.isotropy import as_uniform
+from jaxscm.analysis.orbits import Classes, pattern
+from jaxscm.analysis.reduced_system import ReducedSystem
 from jaxscm.model.schemes import as_request
 
 ERF = scenario("erf", T=[[1.0]])
@@ -56,15 +58,14 @@ def test_a_few_patterns_have_every_growth_rate_of_the_full_equations(K, M):
     """At a symmetric state that need not be a root, against the Jacobian of the closed forms."""
     z = np.array([0.9, 0.05, 0.6, 0.03, 0.08])
     counts = Classes(K, K, M - K)
-    state = expand(z, counts, 1.0)
-    y = np.r_[state.Q.ravel(), state.R.ravel()]
+    y = z[np.r_[pattern("students", counts).ravel(), 2 + pattern("teachers", counts).ravel()]]
     columns = [erf_rates(0, y + h, K, M) - erf_rates(0, y - h, K, M) for h in 1e-6 * np.eye(len(y))]
     expected = np.linalg.eigvals(np.array(columns) / 2e-6)
 
-    teacher = as_isotropic(ERF)[0]
-    system = ReducedSystem.of(ERF, teacher, counts, np.eye(5), attraction.APART)
-    scheme = as_request(ERF, state, None, None, None).first_scheme(1.0)
-    kept = ReducedSystem.of(ERF, teacher, counts, np.eye(5)).at(scheme, z).jacobian
+    arguments = as_uniform(ERF)[0], counts, np.eye(5), z
+    system, _ = ReducedSystem.of(*arguments, attraction.APART)
+    scheme = as_request(ERF, system.start, None, None, None).first_scheme(1.0)
+    kept = ReducedSystem.of(*arguments)[0].at(scheme, z).jacobian
     across = jax.jit(attraction.across_the_symmetry)(system, scheme, z)
     breaking = np.linalg.eigvals(across)
     found = np.r_[breaking, np.linalg.eigvals(kept[: 4 + (M > K), : 4 + (M > K)]), 0]

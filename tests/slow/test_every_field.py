@@ -15,7 +15,7 @@ import pytest
 
 import jaxscm as scm
 from jaxscm import analysis, comparison, equilibrium
-from jaxscm.activations import Slope, swish
+from jaxscm.activations import Mixture, Slope, swish
 from jaxscm.curves.solve import solved
 from jaxscm.model import declared
 
@@ -48,8 +48,8 @@ VALUES = {
     "feedback": ([1.1, 1.1], [1.2, 1.2]),
     "spherical": (False, True),
     "inputs": (scm.Spectrum([0.8]), scm.Spectrum([0.9])),
-    "surrogate": (Slope(swish(1.0)), Slope(swish(1.5))),
-    "terms": (Growth(0.01), Growth(0.02)),
+    "surrogate": (Slope(Mixture(["erf"], [1.1])), Slope(Mixture(["erf"], [1.2]))),
+    "terms": (Growth(-0.001), Growth(-0.002)),
 }
 # `test_losses.py` and `test_optimizers.py` take the functions that support these to them.
 OF_THE_RULE = {"loss", "classify", "label_flip", "optimizer"}
@@ -82,6 +82,7 @@ TAKE_EVERYTHING = {
 ANALYSES = {
     "fixed_point": lambda s: scm.fixed_point(s, START).eigenvalues,
     "find_fixed_points": lambda s: analysis.find_fixed_points(s, guesses=[START])[0].eigenvalues,
+    "branch": lambda s: analysis.branch(s, START, {"T": [s.T, 1.01 * s.T]}).growth_rate.values,
     "symmetric_plateau": lambda s: analysis.symmetric_plateau(s).Q,
     "asymptote": lambda s: analysis.asymptote(s.replace(drift=s.drift + 0.001)).Q,
     "critical_eta": scm.critical_eta,
@@ -93,6 +94,7 @@ ANALYSES = {
     "minimize": lambda s: equilibrium.minimize(s, START, 5).R,
     "sample": lambda s: equilibrium.sample(s, START, 5, dim=10, samples=1, warmup=0).eps_g.values,
 }
+OF_THE_PLAIN_RULE = "convergence", "transitions", "branches", "minimize", "sample"
 # These hand the scenario on, and so honour what `solve` does.
 BUILT_ON_SOLVE = {
     "sensitivity": lambda s: scm.sensitivity(s, START, [0.2], "start.R"),
@@ -109,9 +111,8 @@ NO_PART_OF_THE_QUESTION = {
     # They vary η themselves. A second layer that learns leaves the critical mode as it is.
     "critical_eta": {"eta", "eta_v"},
     "largest_eta": {"eta", "eta_v"},
+    "critical_eta of compare": {"eta", "eta_v"},
     "convergence": {"eta"},
-    # By its definition, that column is of the undisturbed rule.
-    "critical_eta of compare": {"eta", "eta_v", "noise_std", "weight_decay", "drift"},
     # Equilibrium takes no steps, and its lengths are fixed anyway.
     **{x: {"eta", "small_eta", "spherical"} for x in equilibrium.__all__},
 }
@@ -149,6 +150,7 @@ def test_a_function_that_takes_every_field(function):
     assert ignored == NO_PART_OF_THE_QUESTION.get(function, set())
 
 
+@pytest.mark.filterwarnings("ignore:.*critical rate is at least that")
 @pytest.mark.parametrize("function", ANALYSES)
 def test_an_analysis(function):
     call = ANALYSES[function]
@@ -160,6 +162,7 @@ def test_an_analysis(function):
         try:
             found = call(PLAIN.replace(**{name: VALUES[name][1]}))
         except ValueError as refusal:
+            assert function in OF_THE_PLAIN_RULE or (name == "small_eta" and "_eta" in function)
             assert {"terms": "'Growth'", "T": "T ="}.get(name, name) in str(refusal)
             continue
         if not differ(usual, found):
@@ -167,7 +170,7 @@ def test_an_analysis(function):
     assert ignored == NO_PART_OF_THE_QUESTION.get(function, set())
 
 
-@pytest.mark.parametrize("function", [x for x in ANALYSES if "fixed_point" not in x])
+@pytest.mark.parametrize("function", OF_THE_PLAIN_RULE)
 def test_an_analysis_of_the_plain_rule_refuses_any_other(function):
     others = {"loss": "huber:0.5", "classify": True, "inputs": scm.Clusters([[1, 0]])}
     for name, value in others.items():
@@ -175,10 +178,9 @@ def test_an_analysis_of_the_plain_rule_refuses_any_other(function):
             ANALYSES[function](PLAIN.replace(**{name: value}))
 
 
-@pytest.mark.parametrize("function", ANALYSES)
-def test_an_analysis_refuses_an_optimizer_that_it_does_not_cover(function):
-    covers_momentum = "fixed_point" in function or "_eta" in function
-    for optimizer in [ADAM] if covers_momentum else [ADAM, "momentum:1", "sign"]:
+@pytest.mark.parametrize("function", OF_THE_PLAIN_RULE)
+def test_an_analysis_of_the_plain_rule_refuses_an_optimizer(function):
+    for optimizer in (ADAM, "momentum:1", "sign"):
         with pytest.raises(ValueError, match=r"does not support (the )?optimizer"):
             ANALYSES[function](PLAIN.replace(optimizer=optimizer))
 
@@ -202,16 +204,12 @@ def test_a_function_that_is_built_on_solve(function, monkeypatch):
     assert all(x.replace(**varied.get(function, {})) == given for x in seen)
 
 
-def test_a_bias_of_the_start_is_refused_by_name_wherever_a_teachers_is():
+def test_a_bias_of_the_start_is_honoured_or_refused_as_a_teachers_is():
     biased = scm.State(START.Q, START.R, bias=[0.1, 0.2])
+    assert differ(*(scm.fixed_point(PLAIN, x).eps_g for x in (START, biased)))
     for call in (
-        lambda: scm.fixed_point(PLAIN, biased),
-        lambda: analysis.find_fixed_points(PLAIN, guesses=[biased]),
-        lambda: analysis.largest_eta(PLAIN, biased),
         lambda: equilibrium.minimize(PLAIN, biased, 5),
         lambda: equilibrium.sample(PLAIN, biased, 5, dim=10),
     ):
         with pytest.raises(ValueError, match="does not support a bias"):
             call()
-    with pytest.warns(UserWarning, match="no critical_eta.*does not support a bias"):
-        assert np.isnan(comparison._critical(PLAIN, biased, {}))

@@ -49,9 +49,9 @@ flag = ["--v-decay", "piecewise_constant(times=[50], values=[0.01, 0])"]
 assert main(["solve", "run.toml", *flag, "--out", "schedule.nc"]) == 0
 np.testing.assert_allclose(scm.load("schedule.nc").v[-1], np.exp(-0.5), atol=1e-7)
 
-for analysis in (scm.critical_eta, lambda x: scm.fixed_point(x, START)):
-    with pytest.raises(ValueError, match="does not support v_decay"):
-        analysis(new.replace(small_eta=False))
+with pytest.raises(ValueError, match="does not support v_decay"):
+    scm.analysis.convergence(new.replace(small_eta=False))
+np.testing.assert_allclose(scm.fixed_point(new, START).state.v, 0, atol=1e-6)
 assert scm.load(DATA / "formats" / "curve-v1.nc").scenario.v_decay == 0
 for name, arguments in stores.UNFINISHED.items():
     with zipfile.ZipFile(stores.sample(name) / "sweep.npz") as manifest:

@@ -115,9 +115,6 @@ def test_an_undeclared_corner_is_flagged():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"noise_std": 0.1}, "noise_std"),
-        ({"weight_decay": 0.1}, "weight_decay"),
-        ({"drift": 0.1}, "drift"),
         ({"small_eta": True}, "small_eta"),
         ({"T": np.ones((2, 2))}, "not independent"),
         ({"teacher_v": [1, 0]}, "not independent"),

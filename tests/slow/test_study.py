@@ -110,9 +110,8 @@ def test_a_rate_for_each_unit_agrees_with_sgd(tmp_path):
     )
     scm.save(tmp_path / "a.nc", curve)
     assert scm.load(tmp_path / "a.nc").scenario.eta.tolist() == [0.3, 1.6]
-    for analyse in (scm.critical_eta, analysis.asymptote):
-        with pytest.raises(ValueError, match="an eta for each unit"):
-            analyse(problem.replace(noise_std=0))
+    with pytest.raises(ValueError, match="an eta for each unit"):
+        scm.critical_eta(problem)
     with pytest.raises(ValueError, match="eta must have a number for each of Q's 2 units"):
         scm.solve(ERF.replace(eta=[1, 2, 3]), start, alpha)
 
@@ -145,13 +144,10 @@ def assert_is_fastest(problem, target, rates):
 def test_compare_finds_a_best_rate_far_from_the_white_one():
     row = assert_is_fastest(ONE.replace(inputs=scm.Spectrum([0.15, 0.05])), 1e-4, np.arange(5, 40))
     assert row.critical_eta == pytest.approx(10 * float(scm.critical_eta(ONE)))
-    with pytest.warns(UserWarning, match="no critical_eta.*feedback"):
-        for feedback in (0.01, 1e4):
-            assert_is_fastest(
-                ONE.replace(feedback=[feedback], eta=1 / feedback),
-                1e-4,
-                np.arange(1, 4, 0.1) / feedback,
-            )
+    for feedback in (0.01, 1e4):
+        problem = ONE.replace(feedback=[feedback], eta=1 / feedback)
+        row = assert_is_fastest(problem, 1e-4, np.arange(1, 4, 0.1) / feedback)
+        assert feedback * row.critical_eta == pytest.approx(np.pi * (5 / 3) ** 0.5, rel=1e-5)
 
 
 def test_compare_finds_the_few_rates_that_noise_leaves():

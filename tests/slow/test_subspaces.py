@@ -114,7 +114,7 @@ def test_overlaps_that_rounding_leaves_open_are_flagged():
         (lambda: symmetric_plateau(ERF.replace(T=np.eye(2), teacher_v=[1, 2])), "isotropic"),
         (lambda: symmetric_plateau(ERF), "give K"),
         (lambda: symmetric_plateau(ERF, 10**5), "K must be"),
-        (lambda: symmetric_plateau(ERF.replace(eta_v=1), 3), "second layer"),
+        (lambda: symmetric_plateau(ERF.replace(loss="huber"), 20), "past the limit of 24"),
         (lambda: symmetric_plateau(ERF, 1000).state, "at most 512"),
         (lambda: asymptote(ERF, 30, 2), "past the limit of 24"),
         (lambda: asymptote("erf"), "must be a jaxscm.Scenario"),

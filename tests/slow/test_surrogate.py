@@ -119,7 +119,10 @@ def test_it_saves_and_loads_whole(tmp_path):
         ("argument of Slope cannot be 'sign'", lambda: Slope("sign")),
         ("with a surrogate", lambda: scenario("sign", surrogate=bell).replace(surrogate=None)),
         ("declare a jump", lambda: scenario("sign", surrogate=lambda x: 1.0 * (jnp.abs(x) < 1))),
-        ("does not support surrogate", lambda: scm.critical_eta(scenario("erf", surrogate=bell))),
+        (
+            "does not support surrogate",
+            lambda: scm.analysis.convergence(scenario("erf", surrogate=bell, small_eta=False)),
+        ),
         (
             "student cannot be 'sign'",
             lambda: scm.sweep(scenario("erf"), START, 1, {"student": ["sign"]}),

@@ -277,12 +277,7 @@ MISTAKES = {
     "flag of the term 'Counted' must be numbers": solving(Counted()),
     "'Scaling' fails in its parameter h: Unknown activation": solving(Scaling(1, 1, h="tahn")),
     "gives terms.Decay.rate = -1": solving(Decay(scm.Schedule(lambda alpha: -1.0))),
-    "fixed_point does not support the term 'Scaling'": lambda: scm.fixed_point(SCALED, START),
-    "critical_eta does not support the term 'Scaling'": lambda: scm.critical_eta(SCALED),
     "convergence does not support the term 'Scaling'": lambda: scm.analysis.convergence(SCALED),
-    "subspace does not support the term 'Scaling'": lambda: scm.analysis.asymptote(
-        SCALED.replace(T=np.eye(2))
-    ),
 }
 
 

@@ -295,7 +295,6 @@ BAD = {
     "must add up": lambda: scm.State(START.Q, START.R, Q_bands=[START.Q], R_bands=[START.Q]),
     "No real vectors": lambda: solving(BANDED, inputs=scm.Spectrum([1, 1], teacher_power=[0, 1])),
     "'Shrink' does not say how": lambda: solving(inputs=TWO_BANDS, terms=Shrink()),
-    "does not support a bias": lambda: scm.fixed_point(PLAIN, scm.State([[1]], [[0, 0]], bias=[1])),
 }
 
 
@@ -307,10 +306,9 @@ def test_bad_input(message):
 
 
 @pytest.mark.parametrize("name", FEATURES)
-def test_the_analyses_refuse_each_feature_by_name(name):
-    for analysis in (scm.critical_eta, lambda x: scm.fixed_point(x, START)):
-        with pytest.raises(ValueError, match=f"does not support (teacher_)?{name}"):
-            analysis(PLAIN.replace(**FEATURES[name]))
+def test_convergence_refuses_each_feature_by_name(name):
+    with pytest.raises(ValueError, match=f"does not support (teacher_)?{name}"):
+        scm.analysis.convergence(PLAIN.replace(**FEATURES[name]))
 
 
 class Batches(scm.Term):

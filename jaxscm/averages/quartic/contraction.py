@@ -2,6 +2,8 @@
 
 Both planes are rotated until A is diagonal. Mehler's formula then holds along each axis, and the
 sum is Σ_pq F_pq G_pq A_00^p A_11^q. Rotations are orthogonal, so this is stable at any order.
+Derivatives come from Price's theorem and not through the rotations, so they hold at R = 0 and at
+the learned state.
 
 Arrays are indexed by the degree n = p + q, then by q as [q % 2, q // 2], and last by the pair of
 planes.

@@ -1,4 +1,10 @@
-"""The closed form for erf, from Saad and Solla (1995)."""
+"""The closed form for erf, from Saad and Solla (1995).
+
+g′ is a Gaussian, so g′ g′ only reweights the fields. With B = I + C_{12,12}, they then have the
+covariance S = C − C_{·,12} B⁻¹ C_{12,·}, and
+
+    I4 = 4/(π² √det B) · arcsin(S_34/√((1 + S_33)(1 + S_44)))
+"""
 
 import math
 from dataclasses import dataclass

@@ -3,6 +3,12 @@
 The sample is a scrambled sequence of Sobol (1967), mapped to the fields by a Cholesky factor of
 their covariance. It is the same at every step, so the rates stay smooth. Further samples, which are
 independent of it, show its error.
+
+With F = g′ g′, it estimates only how weighting by Δ² shifts ⟨F⟩, so its error shrinks with ε_g:
+
+    ⟨F Δ²⟩ = ⟨Δ²⟩ (⟨F⟩ + Σ F Δ²/Σ Δ² − Σ F/points)
+
+Kinks are rounded over 4/√points standard deviations, which keeps the rates smooth.
 """
 
 import functools

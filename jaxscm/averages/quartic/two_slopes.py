@@ -2,7 +2,12 @@
 
 With S_i the sign of z_i, it is a sum of elementary terms and the covariance of S_1 S_2 with
 |z_3| |z_4|. That one is an integral over τ from 0 to 1, where τ scales the coupling of the two
-planes. The integrand is bounded, also where fields coincide.
+planes. By Price's theorem, for unit variances and summed over the exchanges 1 ↔ 2 and 3 ↔ 4,
+
+    d⟨S_1 S_2 |z_3| |z_4|⟩/dτ = √(2/π) Σ ρ_13 ⟨S_2 S_3 |z_4|⟩ at z_1 = 0
+
+Each average on the right is three arcsines of partial correlations. It is bounded, also where
+fields coincide, and 24 Gauss–Legendre nodes in (1 − τ)^(1/3) integrate it to 1e-9.
 """
 
 import math
