@@ -12,6 +12,8 @@ import jaxscm as scm
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 DATA = TESTS / "data"
+# A build of the site leaves a copy of the changelog among them.
+PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs" / "changelog.md"})]
 PEERS = ROOT.parent / "shared" / "reference" / "curves"
 
 T = np.diag([1.0, 2.0])

@@ -16,7 +16,7 @@ _MOST_PIECES = 2000
 def evenly_smoothed(x: Points, y: Points, length: float | None) -> Cubic:
     """Equally stiff throughout, over a `length` in x or else by generalised cross-validation.
 
-    See Craven and Wahba (1979).
+    See Craven and Wahba (1978).
     """
     from scipy.interpolate import CubicSpline, PPoly, make_smoothing_spline
 

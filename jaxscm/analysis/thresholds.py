@@ -73,6 +73,7 @@ class Search:
         eta, first = self._first()
         found, step, streak = Followed([eta], [first]), _LONGEST_STEP, 0
         largest = _LARGEST.get(type(self.options["method"]), 10) * self._size(first)
+        is_exact = isinstance(self.options["method"], ClosedForm)
         while step > by_precision(float64=1e-6, float32=3e-3):
             last, eta = found.points[-1], found.etas[-1] * (1 + step)
             point = self._point(eta, last.state, 50)
@@ -83,9 +84,9 @@ class Search:
             step = min(2 * step, _LONGEST_STEP) if streak % 4 == 0 else step
             found.etas.append(eta)
             found.points.append(point)
-            if self._size(point) > largest and isinstance(self.options["method"], ClosedForm):
-                # Norms that go to infinity at a finite rate have made the steps tiny.
-                return found._replace(is_endless=step > 0.02)
+            # Norms that go to infinity at a finite rate make the steps tiny.
+            if self._size(point) > largest and is_exact and step < 0.02:
+                return found
             if eta > _FARTHEST * found.etas[0] and not self._is_rough(point):
                 return found._replace(is_endless=True)
             if self._size(point) > largest or len(found.etas) > 500:

@@ -47,7 +47,6 @@ from jaxscm.schedules.base import AbstractSchedule
 from jaxscm.schedules.custom import Schedule
 
 
-# --8<-- [start:terms]
 class _RateTerm(Term):
     rate: Scalar
 
@@ -170,8 +169,6 @@ class LabelFlip(_PartOfTheRule):
         is_flipped = jax.random.uniform(example.key) < self.probability
         return example.plus(label=-2 * is_flipped * example.label)
 
-
-# --8<-- [end:terms]
 
 _BELOW_ONE = Check(lambda _, x: x < 1, "{0} must be below 1; it is the chance to drop a unit.")
 _AT_MOST_ONE = Check(lambda _, x: x <= 1, "{0} must be from 0 to 1; it is a chance.")

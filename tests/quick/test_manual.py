@@ -1,7 +1,7 @@
 import re
 import types
 
-from cases import ROOT
+from cases import PAGES, ROOT
 
 import jaxscm as scm
 
@@ -14,7 +14,7 @@ def test_the_api_page_lists_every_public_name():
 
 
 def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"):
         for path, anchor in re.findall(
             r"\]\((?!https:)([\w./-]*)#?([^)]*)\)", page.read_text("utf-8")
         ):

@@ -1,5 +1,7 @@
 """The analyses take every model, and agree with its runs."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -166,7 +168,8 @@ def test_feedback_only_rescales_the_critical_rate_and_a_sphere_keeps_it():
 
 def settles_specialized(problem, eta):
     start = scm.State(I2, [[0.9, 0.02], [0.01, 0.95]])
-    early, late = scm.solve(problem.replace(eta=eta), start, [1e8, 1e9], throw=False).R
+    with warnings.catch_warnings(action="ignore"):  # A run whose norms grow for ever loses digits.
+        early, late = scm.solve(problem.replace(eta=eta), start, [1e8, 1e9], throw=False).R
     return bool(np.abs(late[0] - late[1]).max() > 1e-3 > np.abs(late - early).max())
 
 
@@ -191,6 +194,9 @@ def test_the_critical_rate_is_where_runs_stop_specialising(changes):
 def test_a_disturbance_may_leave_no_critical_rate_or_an_infinite_one():
     with pytest.raises(scm.SolveError, match="specialise at no rate"):
         scm.critical_eta(ERF.replace(drift=0.1))
+    # The least decay stops the norms from diverging, but they outgrow the digits before the end.
+    with pytest.warns(scm.AccuracyWarning, match="critical rate is at least that"):
+        assert 10 < scm.critical_eta(ERF.replace(weight_decay=1e-4)) < np.inf
     one = scm.Scenario("linear", "linear", [[1]], noise_std=0.3)
     assert float(scm.critical_eta(one)) == pytest.approx(2, rel=1e-4)
     assert scm.critical_eta(one.replace(student="erf", teacher="erf", spherical=True)) == np.inf

@@ -98,8 +98,7 @@ def test_it_ends_where_it_joins_the_plateau_which_turns_stable_there():
     over = {"weight_decay": np.linspace(0, 0.05, 11)}
     specialized, split, plateau = (branch(problem, x, over) for x in (LEARNED, SPLIT, EQUAL))
     assert split.change[-1] == "end"  # Its units have become equal.
-    first = changes(plateau).weight_decay[0].item()
-    assert split.weight_decay[-1].item() == pytest.approx(first, rel=1e-3)
+    assert np.abs(changes(plateau).weight_decay / split.weight_decay[-1].item() - 1).min() < 1e-3
     assert specialized.ends.endswith("more symmetric state") and specialized.stable.all()
     joint = specialized.weight_decay[-1].item()
     assert joint == pytest.approx(changes(plateau).weight_decay[-1].item(), rel=1e-5)

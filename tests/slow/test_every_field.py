@@ -16,6 +16,7 @@ import pytest
 import jaxscm as scm
 from jaxscm import analysis, comparison, equilibrium
 from jaxscm.activations import Mixture, Slope, swish
+from jaxscm.analysis.stability import critical_for
 from jaxscm.curves.solve import solved
 from jaxscm.model import declared
 
@@ -113,6 +114,8 @@ NO_PART_OF_THE_QUESTION = {
     "largest_eta": {"eta", "eta_v"},
     "critical_eta of compare": {"eta", "eta_v"},
     "convergence": {"eta"},
+    # It gives only the slowest mode of the learned state, which is one of R and feels neither.
+    "branch": {"small_eta", "eta_bias"},
     # Equilibrium takes no steps, and its lengths are fixed anyway.
     **{x: {"eta", "small_eta", "spherical"} for x in equilibrium.__all__},
 }
@@ -185,7 +188,6 @@ def test_an_analysis_of_the_plain_rule_refuses_an_optimizer(function):
             ANALYSES[function](PLAIN.replace(optimizer=optimizer))
 
 
-@pytest.mark.filterwarnings("ignore:.*There is no critical_eta")
 @pytest.mark.parametrize("function", BUILT_ON_SOLVE)
 def test_a_function_that_is_built_on_solve(function, monkeypatch):
     given = EVERYTHING.replace(small_eta=False, spherical=True)
@@ -197,6 +199,7 @@ def test_a_function_that_is_built_on_solve(function, monkeypatch):
 
     for module in ("design.derivatives", "comparison", "analysis.fastest"):
         monkeypatch.setattr(f"jaxscm.{module}.solve", functools.partial(watched, scm.solve))
+    monkeypatch.setattr(comparison, "critical_for", functools.partial(watched, critical_for))
     monkeypatch.setattr("jaxscm.design.derivatives.solved", functools.partial(watched, solved))
     BUILT_ON_SOLVE[function](given)
     varied = {"compare": {"eta": given.eta}, "functional_derivative": {"student": given.student}}

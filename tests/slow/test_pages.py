@@ -8,11 +8,10 @@ import textwrap
 
 import matplotlib.pyplot as plt
 import pytest
-from cases import ROOT
+from cases import PAGES, ROOT
 
 from jaxscm.cli import main
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LARGE_SWEEPS = "files.md", "sweeps.md"
 # In full, the studies take a quarter of an hour.
 STUDIES = {"activation": ["--rivals", "relu"], "schedule": []}
@@ -54,6 +53,12 @@ def test_docstrings():
     assert len(examples) > 10
     for example in examples:
         exec(textwrap.dedent(example), {"__name__": "__main__"})
+
+
+def test_the_pictures_of_the_model(tmp_path):
+    runpy.run_path(str(ROOT / "docs" / "figures.py"), run_name="__main__")
+    shown = re.findall(r"\]\((.*\.png)\)", (ROOT / "docs" / "model.md").read_text("utf-8"))
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == sorted(shown)
 
 
 @pytest.mark.parametrize("name", STUDIES)
