@@ -15,7 +15,7 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 myst_heading_slug_func = "pages.slug"
 nb_execution_mode = "off"  # The tests run the notebooks.
-smartquotes = False
+smartquotes_action = "D"  # Only dashes. Curled quotes would spoil a name that is copied.
 
 default_role = "literal"  # Docstrings mark code as Markdown does.
 autodoc_typehints = "none"

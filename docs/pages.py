@@ -16,6 +16,14 @@ import jaxscm
 from jaxscm.model.fields import REQUIRED, Declared, declared
 
 DOCS = Path(__file__).parent
+SIDEBAR = {
+    "Start here": "getting-started model glossary",
+    "State a problem": "conventions activations wider losses optimizers extending",
+    "Study it": "solving sweeps analysis equilibrium papers gradients design files",
+    "Check it": "simulation scatter accuracy performance",
+    "Notebooks": "notebooks/introduction notebooks/*",
+    "Look it up": "api references changelog",
+}
 
 
 def slug(heading: str) -> str:
@@ -113,9 +121,17 @@ def with_links(_: Sphinx, page: str, source: list[str]) -> None:
     text = text.replace("](../CHANGELOG.md", "](changelog.md")
     if page == "api":
         text = "\n".join(map(in_overview, text.splitlines()))
-        text += "\n\n```{toctree}\n:hidden:\n:glob:\napi/*\n```\n"
+        text += _in_sidebar("api/*")
+    if page == "index":
+        text += "".join(_in_sidebar(pages, title) for title, pages in SIDEBAR.items())
     dotted = r"(?<!\[)`scm(\.\w+)?\.(\w+)`"
     source[0] = re.sub(dotted, lambda x: link(x[0], f"jaxscm{x[1] or ''}", x[2]), text)
+
+
+def _in_sidebar(pages: str, title: str = "") -> str:
+    """It is added here, since GitHub would show it as code."""
+    options = [":hidden:", ":glob:", *[f":caption: {title}"] * bool(title)]
+    return "\n".join(["\n\n```{toctree}", *options, *pages.split(), "```"])
 
 
 def with_subscripts(_: Sphinx, page: str, template: str, context: dict, tree: object) -> None:

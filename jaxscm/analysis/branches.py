@@ -116,7 +116,7 @@ def _system_for(line: ParameterLine, scenario: Scenario, guess: State) -> FullSy
     """At a value inside the range, so that a field which is off at one end is still there."""
     places = 0.618, 0.0, 1.0
     system, *ends = (as_system(*line.problem_at(scenario, guess, x))[0] for x in places)
-    if any(end.unknowns != system.unknowns for end in ends):
+    if len({(x.unknowns.coordinates, x.unknowns.frozen) for x in (system, *ends)}) > 1:
         raise ValueError(
             f"At one end of the values of {line.path}, a part of the student stops learning, so "
             "it has no one fixed point there; give values above 0."

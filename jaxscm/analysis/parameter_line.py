@@ -19,7 +19,7 @@ class ParameterLine(NamedTuple):
 
     @classmethod
     def of(cls, over: object) -> "ParameterLine":
-        if not (isinstance(over, Mapping) and len(over) == 1 and isinstance(*over, str)):
+        if not (isinstance(over, Mapping) and [*map(type, over)] == [str]):
             raise ValueError(
                 'over must name one parameter and its values, as in {"eta": [0.5, 1, 1.5]}; for a '
                 "second parameter, call branch in a loop."

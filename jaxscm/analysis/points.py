@@ -210,12 +210,17 @@ def as_system(
 def modes_of(
     system: FullSystem, z: Vector, jacobian: Matrix, known: ArrayLike
 ) -> tuple[Complex[Array, " modes"], Float[Array, "modes n"]]:
-    """Those that keep what is conserved. They are NaN unless the Jacobian is `known`."""
+    """Those that a run can have. They are NaN unless the Jacobian is `known`."""
+
+    def fixed(z: Vector) -> Float[Array, " fixed"]:
+        impossible = system.unknowns.impossible(system.scenario, system.unflatten(z))
+        return jnp.concatenate([system.conserved(z), impossible])
+
     known &= jnp.isfinite(jacobian).all()
     jacobian = jnp.where(known, jacobian / system.inertia[:, None], 0)
     basis = None
-    if len(system.conserved(z)):
-        normals = jax.jacrev(system.conserved)(jnp.zeros_like(z))
+    if len(fixed(z)):
+        normals = jax.jacrev(fixed)(jnp.zeros_like(z))
         basis = _at_right_angles(jax.lax.stop_gradient(normals))
         # That changes nothing, but has the derivative of the subspace's own turn.
         turned = basis - full_dot(pinv(normals, epsilon() ** 0.5), full_dot(normals, basis))

@@ -156,6 +156,12 @@ class ReducedSystem(RootProblem):
         outside = jnp.stack([C + (Q - C) / K - projection / T, Q - C - (R - S) ** 2 / T])
         return jnp.all(outside >= -by_precision(float64=1e-7, float32=1e-3) * (jnp.abs(Q) + T / K))
 
+    def residual(self, point: Point) -> Scalar:
+        """A lattice has no symmetry, so rates that are tied differ by its error."""
+        if not self.scenario._rule().is_plain:
+            point = point._replace(rates=full_dot(self.ties, point.rates))
+        return super().residual(point)
+
     def subspace(self) -> Matrix:
         return self.ties
 

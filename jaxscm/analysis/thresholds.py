@@ -10,7 +10,7 @@ import bisect
 import dataclasses
 import math
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -32,7 +32,8 @@ from jaxscm.model.state import OF_OPTIMIZER, PER_BAND
 _PRECISION = 2e-3  # Of the largest rate from a start, relatively.
 _LONGEST_STEP = 0.4  # Of η, relatively.
 _LONGEST_MOVE = 0.3  # From one fixed point to the next, as a part of the norms.
-_LARGEST = {ClosedForm: 1e5, PairSeries: 10}  # How far the norms are followed, over the first.
+# A relative error of the states that asks for finer averages, and one that ends the search.
+_FINE, _ROUGH = 2e-3, 2e-2
 _FARTHEST = 1e5  # How far η is followed, over the first.
 # The first rates that are tried, times K · `pace`. The plain model is lost between 1 and 2.
 _FIRST_RATES = 0.1, 0.2, 0.3, *np.geomspace(0.4, 4, 21).tolist()
@@ -44,18 +45,24 @@ class Followed(NamedTuple):
 
     etas: list[float]
     points: list[FixedPoint]
-    is_endless: bool = False
+    end: Literal["lost", "endless", "too large"] = "lost"
 
     @property
     def critical(self) -> float:
-        return math.inf if self.is_endless else self.etas[-1]
+        return math.inf if self.end == "endless" else self.etas[-1]
+
+    @property
+    def before_the_end(self) -> FixedPoint:
+        """At the end a mode vanishes, which magnifies the state's error but not the rate's."""
+        return self.points[max(bisect.bisect(self.etas, 0.95 * self.etas[-1]) - 1, 0)]
 
 
 @dataclasses.dataclass
 class Search:
     scenario: Scenario
     start: State
-    options: dict[str, Any]
+    options: dict[str, Any]  # Of the averages.
+    finer: list[dict[str, Any]]  # Those to try next.
     may_have_zero_modes: bool = True  # Until a state is met whose modes all clearly decay.
 
     @classmethod
@@ -63,37 +70,61 @@ class Search:
         require_few_units(units := sum(start.R.shape))
         system, _ = as_system(scenario, start)
         request = as_request(system.scenario, system.start, None, as_method(method), resolution)
-        if isinstance(chosen := request.method, PairSeries):
-            # One program serves all rates, or each step towards divergence would compile another.
-            chosen = dataclasses.replace(chosen, order=chosen.order or (32 if units <= 8 else 16))
-            resolution = request.first_scheme(1.5 * float(scenario.T.max()), False).resolution
-        return cls(scenario, start, {"method": chosen, "resolution": resolution})
+        if not isinstance(chosen := request.method, PairSeries):
+            return cls(scenario, start, {"method": chosen, "resolution": resolution}, [])
+        # One program serves all rates, or each step towards divergence would compile another.
+        orders = [chosen.order] if chosen.order else _orders_for(units)
+        variances = 1.5 * float(scenario.T.max()) * 2 ** np.arange(len(orders))
+        first, *finer = (
+            {
+                "method": dataclasses.replace(chosen, order=order),
+                "resolution": request.first_scheme(float(variance)).resolution,
+            }
+            for order, variance in zip(orders, variances, strict=True)
+        )
+        return cls(scenario, start, first, finer)
 
     def follow(self) -> Followed:
         eta, first = self._first()
-        found, step, streak = Followed([eta], [first]), _LONGEST_STEP, 0
-        largest = _LARGEST.get(type(self.options["method"]), 10) * self._size(first)
+        found = self._onward(Followed([eta], [first]))
+        while self.finer and self._error(found.before_the_end) > _FINE:
+            self.options = self.finer.pop(0)
+            found = self._onward(self._while_within(found, _FINE))
+        if found.end != "too large" and self._error(found.before_the_end) <= _ROUGH:
+            return found
+        found = self._while_within(found, _ROUGH)
+        warn(
+            f"At eta = {found.critical:.4g} the asymptotic state is still stable, with ε_g risen "
+            f"from {first.eps_g:.1e} to {found.points[-1].eps_g:.1e}, but its norms outgrow the "
+            "averages. The critical rate is at least that.",
+            AccuracyWarning,
+        )
+        return found
+
+    def _onward(self, found: Followed) -> Followed:
+        etas, points = list(found.etas), list(found.points)
         is_exact = isinstance(self.options["method"], ClosedForm)
+        largest = (1e5 if is_exact else 10) * self._size(points[0])
+        step = _LONGEST_STEP
+        streak = 0
         while step > by_precision(float64=1e-6, float32=3e-3):
-            last, eta = found.points[-1], found.etas[-1] * (1 + step)
-            point = self._point(eta, last.state, 50)
-            if not (self._continues(last, point) and self._is_stable(eta, point)):
+            eta = etas[-1] * (1 + step)
+            point = self._point(eta, points[-1].state, 50)
+            if not (self._continues(points[-1], point) and self._is_stable(eta, point)):
                 step, streak = step / 2, 0
                 continue
             streak += 1
             step = min(2 * step, _LONGEST_STEP) if streak % 4 == 0 else step
-            found.etas.append(eta)
-            found.points.append(point)
+            etas.append(eta)
+            points.append(point)
             # Norms that go to infinity at a finite rate make the steps tiny.
             if self._size(point) > largest and is_exact and step < 0.02:
-                return found
-            if eta > _FARTHEST * found.etas[0] and not self._is_rough(point):
-                return found._replace(is_endless=True)
-            if self._size(point) > largest or len(found.etas) > 500:
-                return self._cut_short(found)
-        # At the end a mode vanishes, which magnifies any error of the state but not of the rate.
-        before = found.points[max(bisect.bisect(found.etas, 0.95 * found.etas[-1]) - 1, 0)]
-        return self._cut_short(found) if self._is_rough(before) else found
+                break
+            if self._size(point) > largest or len(etas) > 500:
+                return Followed(etas, points, "too large")
+            if eta > _FARTHEST * etas[0]:
+                return Followed(etas, points, "endless")
+        return Followed(etas, points)
 
     def _first(self) -> tuple[float, FixedPoint]:
         """A rate at which the student settles, and its state there.
@@ -209,20 +240,18 @@ class Search:
         end = end_of_run(self._at(eta), nudged, **self.options)
         return bool(np.abs(end.Q - Q).max() <= 0.05 * self._size(point))
 
-    def _is_rough(self, point: FixedPoint) -> bool:
-        return bool(point.truncation_error > 0.02 * self._size(point))
+    def _error(self, point: FixedPoint) -> float:
+        return float(point.truncation_error) / self._size(point)
 
-    def _cut_short(self, found: Followed) -> Followed:
-        """Up to the last state that the averages can be trusted with."""
-        count = 1 + max((n for n, x in enumerate(found.points) if not self._is_rough(x)), default=0)
-        etas, points = found.etas[:count], found.points[:count]
-        warn(
-            f"At eta = {etas[-1]:.4g} the asymptotic state is still stable, with ε_g risen from "
-            f"{points[0].eps_g:.1e} to {points[-1].eps_g:.1e}, but its norms outgrow the averages. "
-            "The critical rate is at least that.",
-            AccuracyWarning,
-        )
-        return Followed(etas, points)
+    def _while_within(self, found: Followed, error: float) -> Followed:
+        """Up to the last state that the averages give so well."""
+        good = (n for n, point in enumerate(found.points) if self._error(point) <= error)
+        count = 1 + max(good, default=0)
+        return Followed(found.etas[:count], found.points[:count])
+
+
+def _orders_for(units: int) -> list[int]:
+    return [32, 64, 128] if units <= 4 else [32, 64] if units <= 8 else [16, 32]
 
 
 def _merges(before: State, after: State) -> bool:

@@ -7,11 +7,14 @@ linear in the coordinates, and `Unknowns.conserved` lists them.
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxscm._core.inputs import Verdict, all_concrete, all_of, as_flag, concrete, require
+from jaxscm._core.linalg import eigh
+from jaxscm._core.precision import full_dot
 from jaxscm.flow.coordinates import Coordinates
 from jaxscm.model import Scenario, State
 from jaxscm.model.bands import with_bands
@@ -24,6 +27,10 @@ class Unknowns:
     coordinates: Coordinates
     frozen: tuple[int, ...] = ()  # The units whose first layer stands still.
     constants: tuple[str, ...] = ()  # The terms' own arrays that no term changes.
+    # Where the teacher has no length, and so no overlap: in so many directions, and in these bands.
+    idle_teachers: int = 0
+    teacherless: tuple[int, ...] = ()
+    empty: tuple[int, ...] = ()  # The bands that have no directions at all.
 
     @classmethod
     def of(
@@ -42,7 +49,7 @@ class Unknowns:
         )
         frozen = () if by_terms & {"Q", "R"} else _without_rate(scenario, K)
         constants = tuple(sorted(start.extra.keys() - by_terms))
-        return cls(coordinates, frozen, constants), valid
+        return cls(coordinates, frozen, constants, *_without_length(scenario)), valid
 
     def require_free_units(self) -> None:
         """For an analysis that makes up its own start."""
@@ -69,6 +76,37 @@ class Unknowns:
         if scenario.spherical:
             parts.append(squared_lengths(scenario, state)[~is_frozen] / jnp.linalg.norm(inverse))
         return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, parts)])
+
+    def impossible(self, scenario: Scenario, state: State) -> Float[Array, " impossible"]:
+        """Overlaps that are zero for any real vectors. Their modes would belong to no run."""
+        K, M = state.R.shape
+        is_free = ~np.isin(np.arange(K), self.frozen)  # The others are among those conserved.
+        idle = jnp.zeros((M, 0))
+        if self.idle_teachers:
+            idle = eigh(jax.lax.stop_gradient(scenario.T))[1][:, : self.idle_teachers]
+        R = state.R[None] if state.R_bands is None else state.R_bands
+        Q = state.Q[None] if state.Q_bands is None else state.Q_bands
+        is_teacherless = np.isin(np.arange(len(R)), self.teacherless)
+        is_empty = np.isin(np.arange(len(R)), self.empty)
+        with_teacher = [R[:, is_free]]
+        parts = [Q[is_empty][:, np.triu(is_free[:, None] | is_free)]]
+        if state.m_student is not None and state.m_teacher is not None and state.m_m is not None:
+            with_teacher.append(state.m_teacher)
+            parts += [state.m_student[is_empty], state.m_m[is_empty][:, *np.triu_indices(K)]]
+        for overlaps in with_teacher:
+            parts += [overlaps[is_teacherless], full_dot(overlaps[~is_teacherless], idle)]
+        return jnp.concatenate([*map(jnp.ravel, parts)])
+
+
+def _without_length(scenario: Scenario) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """The last three fields of `Unknowns`, as far as they are known."""
+    T, spectrum = concrete(scenario.T), all_concrete(scenario._spectrum)
+    idle = 0 if T is None else len(T) - np.linalg.matrix_rank(T, hermitian=True)
+    if spectrum is None:
+        return int(idle), (), ()
+    shares = spectrum.fractions * spectrum.teacher_power, spectrum.fractions
+    teacherless, empty = (tuple(np.flatnonzero(x == 0).tolist()) for x in shares)
+    return int(idle), teacherless, empty
 
 
 def _moved_by_rates(scenario: Scenario, trains_v: object) -> tuple[set[str], Verdict]:

@@ -53,6 +53,7 @@ ADAM = scm.optimizers.adam(1, 5)
 # Each with its count of modes: 7 for Q and R, less what is conserved, and more for what else moves.
 FEATURES = {
     "spectrum": ({"inputs": BANDS}, 14),
+    "a band without the teacher": ({"inputs": scm.Spectrum([2, 0.1], teacher_power=[1, 0])}, 10),
     "biases": ({"teacher_bias": [0.3, 0.3], "eta_bias": 0.5}, 9),
     "dropout": ({"dropout": 0.02}, 7),
     "sphere": ({"spherical": True}, 5),
@@ -103,6 +104,17 @@ def test_a_fixed_point_is_where_a_run_ends_and_has_its_rate(name):
     back = scm.solve(problem, point.perturbed(1e-4), [1 / -rate], rtol=1e-11, method=curve.method)
     left = np.abs(flat(back.final) - flat(point.state)).max()
     assert left == pytest.approx(1e-4 / np.e * np.abs(flat(point.eigenvectors[0])).max(), rel=0.05)
+
+
+def test_overlaps_that_no_vectors_can_have_give_no_modes():
+    """Two equal teachers are one of twice the weight, and a band with no directions is none."""
+    twice = NOISY.replace(T=np.ones((2, 2)), inputs=scm.Spectrum([1, 1e-3], [1, 0]))
+    once = NOISY.replace(T=[[1]], teacher_v=[2])
+    one, other = (
+        scm.fixed_point(x, scm.State([[1, 0.8], [0.8, 1]], np.full((2, len(x.T)), 0.9)))
+        for x in (twice, once)
+    )
+    np.testing.assert_allclose(one.eigenvalues, other.eigenvalues, atol=1e-9)
 
 
 def test_derivatives_where_what_is_conserved_moves_with_the_parameter():
@@ -191,6 +203,16 @@ def test_the_critical_rate_is_where_runs_stop_specialising(changes):
     assert not settles_specialized(problem, 1.02 * critical)
 
 
+def test_the_series_grows_until_the_critical_rate_is_found(optimized):
+    """With 32 terms, the search would stop at a lower bound."""
+    problem = scm.Scenario("tanh", "tanh", I2, drift=0.08)
+    critical = float(scm.critical_eta(problem))
+    start = scm.State(I2, 0.9 * I2)
+    runs = (scm.solve(problem.replace(eta=x * critical), start, [3000]) for x in (0.97, 1.03))
+    below, above = (np.ptp(run.final.R) for run in runs)
+    assert above < 0.01 and below > 0.1
+
+
 def test_a_disturbance_may_leave_no_critical_rate_or_an_infinite_one():
     with pytest.raises(scm.SolveError, match="specialise at no rate"):
         scm.critical_eta(ERF.replace(drift=0.1))
@@ -230,6 +252,14 @@ def test_the_symmetric_plateau_is_a_fixed_point_of_the_full_equations(name):
     assert float(full.eps_g) == pytest.approx(float(plateau.eps_g), abs=slack)
     repeats = np.abs(full.eigenvalues - 1 / plateau.escape_time) < slack
     assert repeats.sum() == (K - 1) * (M - 1)
+
+
+def test_the_plateau_of_another_loss_is_a_fixed_point_too():
+    problem = ERF.replace(loss="huber:0.2", eta=1)
+    plateau = analysis.symmetric_plateau(problem)
+    point = scm.fixed_point(problem, plateau.state)
+    np.testing.assert_allclose(flat(point.state), flat(plateau.state), atol=1e-3)
+    assert float(plateau.escape_time) == pytest.approx(float(point.escape_time), rel=1e-3)
 
 
 def test_a_wide_plateau_with_a_spectrum_is_the_white_one_at_the_scaled_rate():
