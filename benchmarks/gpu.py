@@ -84,6 +84,15 @@ def plateau() -> Job:
     return lambda: scm.fixed_point(scenario, guess), lambda x: (abs(x.state.Q - 0.2).max(), 1e-8)
 
 
+def branch() -> Job:
+    """erf's learned state turns unstable at a known rate."""
+    problem = scm.Scenario("erf", "erf", np.eye(2)), scm.State(np.eye(2), np.eye(2))
+    return (
+        lambda: scm.analysis.branch(*problem, {"eta": [1, 3]}).eta.values[1],
+        lambda found: (abs(found - 2.306828), 1e-5),
+    )
+
+
 def critical_rate() -> Job:
     scenario = scm.Scenario("relu", "relu", [[1]])
     return lambda: scm.critical_eta(scenario), lambda found: (abs(found - 2), 1e-8)
@@ -121,6 +130,7 @@ def jobs(short: bool, on_cpu: bool) -> dict[str, tuple[Any, ...]]:
     listed = {"sweep, tanh with the η² term": (sweep, "tanh", tanh), **listed}
     listed["`simulate`, 512 runs in overlap space"] = simulation, 512, "overlaps"
     listed["`fluctuations`"] = scatter, "scatter-erf"
+    listed["`branch`"] = (branch,)
     listed |= {f"`{name}`": (curve, name) for name in curves}
     return listed | {f"`{name}`": (slope, name) for name in slopes} | {"`fixed_point`": (plateau,)}
 

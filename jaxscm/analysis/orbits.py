@@ -31,7 +31,7 @@ class Classes(NamedTuple):
     spare: Any
 
 
-class Block(NamedTuple):
+class Repeated(NamedTuple):
     name: str
     kind: Kind
     repeats: tuple[int, ...]  # The shape of the axes that do not run over units.
@@ -44,7 +44,7 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Orbits:
-    blocks: tuple[Block, ...]
+    blocks: tuple[Repeated, ...]
     sample: Classes  # Of the states that it reads.
 
     @classmethod
@@ -53,11 +53,11 @@ class Orbits:
         for name in coordinates.fields:
             dims = declared(State)[name].dims
             repeats = getattr(state, name).shape[:1] if dims[0] == "c" else ()
-            blocks.append(Block(name, _KINDS[dims[len(repeats) :]], repeats))
+            blocks.append(Repeated(name, _KINDS[dims[len(repeats) :]], repeats))
         for name, x in state.extra.items():
             is_like_R = x.shape == state.R.shape
             kind: Kind = "teachers" if is_like_R else "free"
-            blocks.append(Block(name, kind, () if is_like_R else x.shape, is_extra=True))
+            blocks.append(Repeated(name, kind, () if is_like_R else x.shape, is_extra=True))
         return cls(tuple(blocks), sample)
 
     @property

@@ -61,11 +61,11 @@ class ParameterLine(NamedTuple):
         """None if the problem has no such number yet, as where a rate is a schedule."""
         field = declared(Scenario).get(self.path)
         if field is not None and field.kind in ("rate", "array"):
-            own = scenario._teacher_weights() if self.path == "teacher_v" else None
-            own = getattr(scenario, self.path) if own is None else own
-            return (
-                None if own is None or callable(own) or isinstance(own, tuple) else np.asarray(own)
-            )
+            if self.path == "teacher_v":
+                return np.asarray(scenario._teacher_weights())
+            own = getattr(scenario, self.path)
+            is_number = not (own is None or callable(own) or isinstance(own, tuple))
+            return np.asarray(own) if is_number else None
         if field is not None and field.kind == "flag":
             raise ValueError(f"{self.path} is on or off, and a branch needs a number to follow.")
         found = differentiated(scenario, guess, [self.path])

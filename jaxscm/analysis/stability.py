@@ -26,7 +26,7 @@ from jaxscm._core.waiting import may_be_slow
 from jaxscm.analysis.isotropy import as_width, widened
 from jaxscm.analysis.learned import Linearization
 from jaxscm.analysis.linearizing import has_formula, linearize, may_copy_teacher, require_one_rate
-from jaxscm.analysis.problem import require_steady_motion
+from jaxscm.analysis.points import as_system
 from jaxscm.analysis.specialized import require_few_units, specialized_start
 from jaxscm.analysis.thresholds import Followed, Search
 from jaxscm.analysis.unknowns import squared_lengths
@@ -94,7 +94,8 @@ def critical_eta(
     This is local; see `analysis.largest_eta`. The scenario's own η is ignored. If the student can
     be a copy of the teacher, in the plain model with any spectrum, the rate has a formula and works
     under `jit`, `vmap` and `grad`. Otherwise that state is followed as η rises, for K + M up to 24,
-    until it is lost. The result is infinite if it never is.
+    until it is lost. The result is infinite if it never is, and a lower bound, with a warning, if
+    its norms outgrow the averages first.
 
     Args:
         scenario: with steady rates. Biases and lengths that do not learn are the teacher's.
@@ -186,8 +187,8 @@ def _critical(
     require_few_units(K + M)
     scenario = widened(scenario.replace(eta=1.0), K, M)
     require_plain_call("The search for this critical rate", scenario, held)
-    require_steady_motion(scenario)
     start = specialized_start(scenario, K, **held)
+    as_system(scenario, start)  # Refuses a schedule or too many unknowns before any run.
     found = Search.of(scenario, start, method, resolution).follow()
     return jnp.asarray(found.critical), found
 

@@ -19,7 +19,7 @@ from jaxscm._core.errors import RUNAWAY, AccuracyWarning, SolveError, Status, wa
 from jaxscm._core.inputs import is_semidefinite
 from jaxscm._core.precision import by_precision
 from jaxscm.analysis.linearizing import is_disturbed
-from jaxscm.analysis.points import FixedPoint, as_system, fixed_point
+from jaxscm.analysis.points import FixedPoint, fixed_point
 from jaxscm.analysis.problem import spread_of_inputs
 from jaxscm.analysis.specialized import LONG, end_of_run, pace, require_few_units
 from jaxscm.averages import as_method
@@ -28,6 +28,7 @@ from jaxscm.curves.solve import solve
 from jaxscm.model import Scenario, State, covariance
 from jaxscm.model.schemes import as_request
 from jaxscm.model.state import OF_OPTIMIZER, PER_BAND
+from jaxscm.model.switching import as_computed
 
 _PRECISION = 2e-3  # Of the largest rate from a start, relatively.
 _LONGEST_STEP = 0.4  # Of η, relatively.
@@ -68,8 +69,7 @@ class Search:
     @classmethod
     def of(cls, scenario: Scenario, start: State, method: Any, resolution: Any) -> "Search":
         require_few_units(units := sum(start.R.shape))
-        system, _ = as_system(scenario, start)
-        request = as_request(system.scenario, system.start, None, as_method(method), resolution)
+        request = as_request(*as_computed(scenario, start), None, as_method(method), resolution)
         if not isinstance(chosen := request.method, PairSeries):
             return cls(scenario, start, {"method": chosen, "resolution": resolution}, [])
         # One program serves all rates, or each step towards divergence would compile another.
@@ -156,8 +156,8 @@ class Search:
             )
         if is_disturbed(scenario) and not _is_specialized(best[2].state):
             raise SolveError(
-                "With this much noise, decay or drift, the student's units specialise at no rate; "
-                "analysis.asymptote gives the state that they settle in."
+                "With this much noise, decay or drift, the student's units specialise at no rate "
+                "that was tried; analysis.asymptote gives the state that they settle in."
             )
         return best[1:]
 

@@ -205,7 +205,7 @@ def test_the_critical_rate_is_where_runs_stop_specialising(changes):
 
 def test_the_series_grows_until_the_critical_rate_is_found(optimized):
     """With 32 terms, the search would stop at a lower bound."""
-    problem = scm.Scenario("tanh", "tanh", I2, drift=0.08)
+    problem = scm.Scenario("tanh", "tanh", I2, drift=0.04)
     critical = float(scm.critical_eta(problem))
     start = scm.State(I2, 0.9 * I2)
     runs = (scm.solve(problem.replace(eta=x * critical), start, [3000]) for x in (0.97, 1.03))

@@ -104,6 +104,14 @@ def test_it_ends_where_it_joins_the_plateau_which_turns_stable_there():
     assert joint == pytest.approx(changes(plateau).weight_decay[-1].item(), rel=1e-5)
 
 
+def test_a_branch_that_meets_no_value_gives_its_beginning_and_its_ends():
+    problem = ERF.replace(drift=0.03)
+    table = branch(problem, scm.State(I2, 0.9 * I2), {"eta": [0.1, 3]})
+    assert table.change.values.tolist() == ["branch point", "", "branch point"]
+    assert table.eta[1] == pytest.approx(1.5)
+    assert table.eta[2] == pytest.approx(float(scm.critical_eta(problem)), rel=1e-5)
+
+
 def test_it_ends_where_no_vectors_have_the_overlaps():
     problem = ERF.replace(eta=2.6)
     table = branch(problem, scm.analysis.asymptote(problem).state, RATES)
