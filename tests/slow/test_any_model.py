@@ -110,10 +110,8 @@ def test_overlaps_that_no_vectors_can_have_give_no_modes():
     """Two equal teachers are one of twice the weight, and a band with no directions is none."""
     twice = NOISY.replace(T=np.ones((2, 2)), inputs=scm.Spectrum([1, 1e-3], [1, 0]))
     once = NOISY.replace(T=[[1]], teacher_v=[2])
-    one, other = (
-        scm.fixed_point(x, scm.State([[1, 0.8], [0.8, 1]], np.full((2, len(x.T)), 0.9)))
-        for x in (twice, once)
-    )
+    one = scm.fixed_point(once, scm.State([[1, 0.8], [0.8, 1]], [[0.9], [0.9]]))
+    other = scm.fixed_point(twice, scm.State(one.state.Q, np.tile(one.state.R, 2)))
     np.testing.assert_allclose(one.eigenvalues, other.eigenvalues, atol=1e-9)
 
 

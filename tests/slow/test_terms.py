@@ -24,7 +24,9 @@ import jaxscm as scm
 from jaxscm.schedules import piecewise_constant
 
 TUTORIAL = (ROOT / "docs" / "extending.md").read_text("utf-8")
-SOURCE = re.search(r"^```python\n(.*?)^```", TUTORIAL, re.S | re.M)[1]
+[SOURCE] = (
+    x for x in re.findall(r"^```python\n(.*?)^```", TUTORIAL, re.S | re.M) if "class Scaling" in x
+)
 exec(SOURCE)  # Defines Scaling.
 
 PLAIN = scenario("erf", small_eta=False, eta=0.8)
